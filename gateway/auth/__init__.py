@@ -1,0 +1,1 @@
+"""Tokens to principals, and the gateway's own credentials for backends."""

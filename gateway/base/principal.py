@@ -1,0 +1,25 @@
+"""Who is calling. Made from a validated token alone, and holds no part of it that grants access."""
+
+import math
+
+import msgspec
+
+MAX_CLAIM_LENGTH = 256
+
+
+class Principal(msgspec.Struct, frozen=True, cache_hash=True, kw_only=True):
+    tenant: str
+    user: str
+    client: str = ""
+    issuer: str = ""
+    scopes: frozenset[str] = frozenset()
+    groups: frozenset[str] | None = frozenset()
+    """Groups and roles. None when the provider left them out for size: then nothing is known."""
+    token_id: str = ""
+    expires: float = math.inf
+    """Seconds since the epoch."""
+
+    @property
+    def key(self) -> str:
+        """Names this user among all tenants. The length keeps two pairs from reading alike."""
+        return f"{len(self.tenant)}:{self.tenant}:{self.user}"

@@ -1,0 +1,38 @@
+"""Coarse timers for deadlines that almost never fire.
+
+Every call sets a few. One of the event loop's own costs several microseconds; here, deadlines
+within one tick share it, and setting one is a dictionary entry.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import TypeAlias
+
+TICKS_PER_SECOND = 20
+
+Bucket: TypeAlias = dict[Callable[[], object], None]
+
+
+class Timers:
+    def __init__(self) -> None:
+        self._buckets: dict[int, Bucket] = {}
+
+    def after(self, seconds: float, callback: Callable[[], object]) -> Bucket:
+        """Calls back up to one tick late. To cancel, pop the callback from the returned bucket."""
+        now = time.monotonic()
+        tick = int((now + seconds) * TICKS_PER_SECOND) + 1
+        bucket = self._buckets.get(tick)
+        if bucket is None:
+            bucket = self._buckets[tick] = {}
+            asyncio.get_running_loop().call_later(tick / TICKS_PER_SECOND - now, self._fire, tick)
+        bucket[callback] = None
+        return bucket
+
+    def _fire(self, tick: int) -> None:
+        bucket = self._buckets.pop(tick)
+        while bucket:
+            bucket.popitem()[0]()
+
+
+timers = Timers()

@@ -1,0 +1,125 @@
+"""The `backends` section."""
+
+import re
+from pathlib import Path
+from typing import Literal, Self
+from urllib.parse import urlsplit
+
+from gateway.base.principal import Principal
+from gateway.config.credentials import BackendAuth
+from gateway.config.reader import KeyProblem, Section
+from gateway.config.sandbox import SandboxSettings
+from gateway.config.template import Template
+from gateway.config.units import Count, Duration, Rate
+
+HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_OUR_HEADERS = re.compile(r"mcp-.*|accept(-encoding)?|content-(type|length)|transfer-encoding", re.IGNORECASE)
+_ALLOWED_NAMES = {
+    "session": {"tenant", "user", "data"},
+    "user": {"tenant", "user", "data"},
+    "tenant": {"tenant", "data"},
+    "shared": {"data"},
+}
+
+
+class BackendName(str):
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch(r"[^\x00-\x1f\x7f]{1,64}", text):
+            raise ValueError("a backend's name has 1 to 64 printable characters")
+        return cls(text)
+
+
+class TlsSettings(Section, frozen=True, kw_only=True):
+    ca: Path | None = None
+    """Trusted instead of the system's authorities."""
+    cert: Path | None = None
+    key: Path | None = None
+
+
+class BackendSettings(Section, frozen=True, kw_only=True):
+    type: Literal["stdio", "http", "streamable-http", "streamableHttp", "sse"] | None = None
+    disabled: bool = False
+
+    command: str | None = None
+    args: tuple[Template, ...] = ()
+    env: dict[str, Template] = {}  # noqa: RUF012 (msgspec makes a new one each time)
+    cwd: Path | None = None
+    sandbox: SandboxSettings | Literal["off"] = SandboxSettings()
+    replicate: bool = False
+
+    url: Template | None = None
+    headers: dict[str, Template] = {}  # noqa: RUF012
+    auth: BackendAuth | None = None
+    tls: TlsSettings | None = None
+
+    prefix: str | None = None
+    relay: frozenset[Literal["elicitation", "sampling", "roots"]] = frozenset({"elicitation", "sampling"})
+    era: Literal["auto", "modern", "legacy"] = "auto"
+    isolation: Literal["session", "user", "tenant", "shared"] = "user"
+    catalog: Literal["tenant", "user"] = "tenant"
+    idle: Duration = Duration(1800)
+    start_timeout: Duration = Duration(60)
+    max_instances: Count | None = None
+    concurrency: Count | None = None
+    rate: Rate | None = None
+
+    def __post_init__(self) -> None:
+        if (self.command is None) == (self.url is None):
+            raise ValueError("give either `command` or `url`")
+        if self.type and (self.type == "stdio") != (self.url is None):
+            raise KeyProblem("type", f"{self.type} does not go with `{'url' if self.url else 'command'}`")
+        for key in ("args", "env", "cwd", "replicate") if self.url else ("headers", "auth", "tls"):
+            if getattr(self, key):
+                raise KeyProblem(key, f"does not go with `{'url' if self.url else 'command'}`")
+        if self.type == "sse" and self.era == "modern":
+            raise KeyProblem("era", "the HTTP+SSE transport is legacy")
+        if self.prefix is not None and not re.fullmatch(r"[A-Za-z0-9_-]{0,32}", self.prefix):
+            raise KeyProblem("prefix", "may hold up to 32 letters, digits, _ and -")
+        if self.auth and self.auth.per_user and not self.one_user:
+            raise KeyProblem("auth", "a credential for each user needs `isolation: user` or `session`")
+        if self.catalog == "user" and not self.one_user:
+            raise KeyProblem("catalog", "a catalog for each user needs `isolation: user` or `session`")
+        for name in sorted(self.names - _ALLOWED_NAMES[self.isolation]):
+            raise KeyProblem("isolation", f"{{{name}}} cannot be used in a `{self.isolation}` instance")
+        for name in self.env:
+            if not re.fullmatch(r"[^=\0]+", name):
+                raise KeyProblem("env", f"{name!r} is not a variable's name")
+        if self.url:
+            self._check_http(self.url)
+
+    def _check_http(self, url: Template) -> None:
+        if "data" in self.names:
+            raise ValueError("{data} is a folder on this host: it does not go with `url`")
+        sample = urlsplit("".join(part.text if not part.path and part.text else "x" for part in url.parts))
+        if sample.scheme not in ("http", "https") or not sample.hostname or sample.port == 0:
+            raise KeyProblem("url", "must be an http or https URL")
+        for name in self.headers:
+            if not HEADER_NAME.fullmatch(name) or _OUR_HEADERS.fullmatch(name):
+                raise KeyProblem("headers", f"{name!r} is not a header that can be set")
+
+    @property
+    def one_user(self) -> bool:
+        """Whether each instance belongs to one user."""
+        return self.isolation in ("session", "user")
+
+    @property
+    def templates(self) -> list[Template]:
+        return [*self.args, *self.env.values(), *self.headers.values(), *filter(None, [self.url])]
+
+    @property
+    def names(self) -> frozenset[str]:
+        """Which of {tenant}, {user} and {data} this backend is given."""
+        folders = () if self.sandbox == "off" else (*self.sandbox.read, *self.sandbox.write)
+        return frozenset().union(*(template.names for template in (*self.templates, *folders)))
+
+    def url_for(self, caller: Principal) -> str:
+        """Raises ValueError if a claim would stand in the host and is not one plain label of it."""
+        assert self.url
+        url = ""
+        for part, piece in zip(self.url.parts, self.url.pieces(caller), strict=True):
+            in_host = url.count("/") < 3 and "?" not in url
+            if part.kind in ("tenant", "user") and in_host and not re.fullmatch(r"[a-z0-9-]+", piece):
+                raise ValueError(f"this {part.kind} cannot be part of a host name")
+            url += piece
+        return url

@@ -1,0 +1,281 @@
+"""Reads a YAML file into typed structs. The wanted type decides what a scalar means.
+
+So a tool named `no` or a version `1.10` stays the text it was typed as. A struct's field is read as:
+
+- `str`, `int`, `float`, `bool`, `Literal`, `Path` (relative to the file), `Template`, or any class
+  with a `parse(text)` class method, from a scalar;
+- `tuple[X, ...]` or `frozenset[X]`, from a list or from one scalar;
+- `dict[K, X]` or another struct, from a mapping;
+- a union, as its first member that takes that kind of node; tagged structs, by their tag field;
+- `Any`, as JSON; `Located[X]`, as X with its line; `Where`, as the struct's own line.
+
+A `ValueError` from `parse` or `__post_init__` becomes a `ConfigError` with file, line and key.
+"""
+
+import difflib
+import functools
+import re
+import types
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar, Union, get_args, get_origin
+
+import msgspec
+import yaml
+from yaml import MappingNode, Node, ScalarNode, SequenceNode
+
+from gateway.config.template import Template
+
+T = TypeVar("T")
+
+MAX_NODES = 500_000
+"""Counted with aliases expanded."""
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_NODE_NAMES = {ScalarNode: "a single value", SequenceNode: "a list", MappingNode: "keys and values"}
+
+
+@dataclass(frozen=True)
+class Where:
+    """Not compared, so that settings which only moved in their file stay equal."""
+
+    file: str = field(default="", compare=False)
+    line: int = field(default=0, compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Located(Generic[T]):
+    value: T
+    where: Where
+
+
+class ConfigError(Exception):
+    def __init__(self, where: Where | Path, message: str) -> None:
+        super().__init__(f"{where}: {message}")
+
+
+class Section(msgspec.Struct, frozen=True, kw_only=True):
+    """A mapping in a config or policy file."""
+
+
+class KeyProblem(ValueError):
+    """Raised by a section's `__post_init__` to point at the line of one of its keys."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+def read_file(path: Path, wanted: type[T]) -> T:
+    try:
+        return read_text(path.read_bytes(), path, wanted)
+    except OSError as error:
+        raise ConfigError(path, f"cannot be read: {error.strerror}") from None
+
+
+def read_text(text: bytes | str, path: Path, wanted: type[T]) -> T:
+    """`path` names the text in errors, and is what its relative paths start from."""
+    try:
+        root = yaml.compose(text, yaml.CSafeLoader)
+        result: T = _Reader(path).read(root or _empty(MappingNode), wanted, "")
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        hint = " (indent with spaces, not tabs)" if "cannot start any token" in str(error.problem) else ""
+        problem = ", ".join(filter(None, (error.context, error.problem)))
+        raise ConfigError(Where(str(path), mark.line + 1 if mark else 1), problem + hint) from None
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(path, f"is not UTF-8 text: {error.reason} at byte {error.position}") from None
+    except RecursionError:
+        raise ConfigError(path, "is nested too deeply, or an alias contains itself") from None
+    return result
+
+
+def nearest(word: str, known: Any) -> str:
+    """The end of a sentence that suggests the closest of the known words."""
+    close = difflib.get_close_matches(word.lower(), list(known), 1, 0.5)
+    return f"; did you mean {close[0]!r}?" if close else f"; expected one of: {', '.join(known)}"
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._folder = path.absolute().parent
+        self._nodes = 0
+
+    def read(self, node: Node, wanted: Any, key: str) -> Any:
+        self._nodes += 1
+        if self._nodes > MAX_NODES:
+            raise self._error(node, "", f"the file holds more than {MAX_NODES} values")
+        try:
+            return self._convert(node, wanted, key)
+        except KeyProblem as problem:
+            named = self._entries(node, key).get(problem.key)
+            raise self._error(named[0] if named else node, _join(key, problem.key), str(problem)) from None
+        except ValueError as problem:
+            raise self._error(node, key, str(problem)) from None
+
+    def _convert(self, node: Node, wanted: Any, key: str) -> Any:
+        origin, arguments = get_origin(wanted), get_args(wanted)
+        if not node.tag.startswith("tag:yaml.org"):
+            raise ValueError(f"the YAML tag {node.tag} is not supported; put the value in quotes")
+        if wanted is Any:
+            return self._json(node, key)
+        if origin is Located:
+            return Located(self.read(node, arguments[0], key), self._where(node))
+        if origin in (Union, types.UnionType):
+            return self._convert(node, self._choose(node, arguments, key), key)
+        kind = _node_kind(wanted)
+        if _is_blank(node):
+            if kind is ScalarNode:
+                raise ValueError("has no value")
+            node = _empty(kind, node)
+        if kind is SequenceNode and isinstance(node, ScalarNode):
+            return origin([self.read(node, arguments[0], key)])
+        if not isinstance(node, kind):
+            hint = "; put a value that starts with { or [ in quotes" if kind is ScalarNode else ""
+            raise ValueError(f"expected {_NODE_NAMES[kind]}, found {_NODE_NAMES[type(node)]}{hint}")
+        if kind is ScalarNode:
+            return self._scalar(node.value, wanted)
+        if kind is SequenceNode:
+            return origin(self.read(item, arguments[0], key) for item in node.value)
+        if origin is dict:
+            return {
+                self._key(name, arguments[0], key): self.read(value, arguments[1], _join(key, text))
+                for text, (name, value) in self._entries(node, key).items()
+            }
+        return self._section(node, wanted, key)
+
+    def _key(self, node: Node, wanted: Any, key: str) -> Any:
+        return node.value if wanted is str else self.read(node, wanted, key)
+
+    def _choose(self, node: Node, members: tuple[Any, ...], key: str) -> Any:
+        members = tuple(member for member in members if member is not type(None))
+        fitting = [member for member in members if isinstance(node, _node_kind(member))] or members
+        tagged = {member.__struct_config__.tag: member for member in fitting if _tag_field(member)}
+        if not tagged:
+            return fitting[0]
+        tag_field = _tag_field(fitting[0]) or ""
+        entry = self._entries(node, key).get(tag_field) if isinstance(node, MappingNode) else None
+        if entry is None:
+            raise ValueError(f"needs `{tag_field}`, one of: {', '.join(tagged)}")
+        return tagged[self.read(entry[1], Literal[tuple(tagged)], _join(key, tag_field))]
+
+    def _scalar(self, text: str, wanted: Any) -> Any:
+        template = Template.parse(text, self._folder)
+        if wanted is Template:
+            return template
+        if template.names:
+            raise ValueError(f"{{{min(template.names)}}} cannot be used here")
+        text = template.render()
+        if wanted is str:
+            return text
+        if wanted is Path:
+            return self._folder / Path(text).expanduser()
+        if wanted is bool:
+            if text.lower() not in _BOOLEANS:
+                raise ValueError(f"{text!r} is neither true nor false")
+            return _BOOLEANS[text.lower()]
+        if wanted in (int, float):
+            if not _NUMBER.fullmatch(text) or (wanted is int and not text.lstrip("-").isdigit()):
+                raise ValueError(f"{text!r} is not a {'whole ' if wanted is int else ''}number")
+            return wanted(text)
+        if get_origin(wanted) is Literal:
+            if text not in get_args(wanted):
+                raise ValueError(f"{text!r} is not valid{nearest(text, get_args(wanted))}")
+            return text
+        return wanted.parse(text)
+
+    def _section(self, node: Node, wanted: Any, key: str) -> Any:
+        fields = keys_of(wanted)
+        values = {name: self._where(node) for name in _where_fields(wanted)}
+        for text, (name, value) in self._entries(node, key).items():
+            if text in fields:
+                values[fields[text].name] = self.read(value, fields[text].type, _join(key, text))
+            # Top-level keys that start with x- are a place for anchors.
+            elif text != _tag_field(wanted) and (key or not text.startswith("x-")):
+                raise self._error(name, key, f"unknown key {text!r}{nearest(text, fields)}")
+        for text, info in fields.items():
+            if info.required and info.name not in values:
+                raise ValueError(f"`{text}` is missing")
+        return wanted(**values)
+
+    def _json(self, node: Node, key: str) -> Any:
+        if isinstance(node, MappingNode):
+            return self._convert(node, dict[str, Any], key)
+        if isinstance(node, SequenceNode):
+            return [self.read(item, Any, key) for item in node.value]
+        assert isinstance(node, ScalarNode)
+        if _is_blank(node):
+            return None
+        if not node.style and (node.value.lower() in ("true", "false") or _NUMBER.fullmatch(node.value)):
+            return msgspec.json.decode(node.value.lower())
+        return node.value
+
+    def _entries(self, node: Node, key: str) -> dict[str, tuple[Node, Node]]:
+        merged: dict[str, tuple[Node, Node]] = {}
+        own: dict[str, tuple[Node, Node]] = {}
+        for name, value in node.value:
+            self._nodes += 1
+            if not isinstance(name, ScalarNode):
+                raise self._error(name, key, "a key must be a single value; put it in quotes")
+            if name.tag == "tag:yaml.org,2002:merge":
+                for source in value.value if isinstance(value, SequenceNode) else [value]:
+                    if not isinstance(source, MappingNode) or self._nodes > MAX_NODES:
+                        raise self._error(name, key, "<< takes an alias of keys and values")
+                    merged = self._entries(source, key) | merged
+            elif name.value in own:
+                first = self._where(own[name.value][0]).line
+                raise self._error(name, key, f"the key {name.value!r} is repeated; it is on line {first} too")
+            else:
+                own[name.value] = (name, value)
+        return merged | own
+
+    def _where(self, node: Node) -> Where:
+        return Where(str(self._path), node.start_mark.line + 1 if node.start_mark else 1)
+
+    def _error(self, node: Node, key: str, message: str) -> ConfigError:
+        return ConfigError(self._where(node), f"{key}: {message}" if key else message)
+
+
+@functools.cache
+def keys_of(section: Any) -> dict[str, msgspec.structs.FieldInfo]:
+    """The keys that a user may type in a section."""
+    return {info.encode_name: info for info in msgspec.structs.fields(section) if info.type is not Where}
+
+
+@functools.cache
+def _where_fields(section: Any) -> list[str]:
+    return [info.name for info in msgspec.structs.fields(section) if info.type is Where]
+
+
+def _tag_field(wanted: Any) -> str | None:
+    return wanted.__struct_config__.tag_field if _is_section(wanted) else None
+
+
+def _is_section(wanted: Any) -> bool:
+    return isinstance(wanted, type) and issubclass(wanted, Section)
+
+
+def _node_kind(wanted: Any) -> type[Node]:
+    origin = get_origin(wanted)
+    if origin is Located:
+        return _node_kind(get_args(wanted)[0])
+    if origin in (tuple, frozenset):
+        return SequenceNode
+    return MappingNode if origin is dict or _is_section(wanted) else ScalarNode
+
+
+def _is_blank(node: Node) -> bool:
+    return node.tag == "tag:yaml.org,2002:null"
+
+
+def _empty(kind: type[Node], place: Node | None = None) -> Node:
+    return kind("tag:yaml.org,2002:empty", [], place.start_mark if place else None, None)
+
+
+def _join(parent: str, key: str) -> str:
+    return f"{parent}.{key}" if parent else key

@@ -1,0 +1,120 @@
+"""`gateway.yaml`."""
+
+from pathlib import Path
+
+import msgspec
+
+from gateway.config.backends import BackendName, BackendSettings
+from gateway.config.issuers import IssuerSettings, check_issuers
+from gateway.config.reader import KeyProblem, Section, Where, read_file
+from gateway.config.units import Address, Count, Duration, Rate, Size
+from gateway.config.urls import Origin, SecureUrl
+
+MIN_SECRET_LENGTH = 32
+
+
+class Limits(Section, frozen=True, kw_only=True):
+    request_size: Size = Size(4 * 2**20)
+    output_size: Size = Size(4 * 2**20)
+    timeout: Duration = Duration(120)
+    input_timeout: Duration = Duration(600)
+    """How long a question waits for the user's answer."""
+    user_rate: Rate = Rate(1200, 60)
+    tenant_rate: Rate = Rate(12000, 60)
+    user_concurrency: Count = Count(64)
+    tenant_concurrency: Count = Count(1024)
+    user_streams: Count = Count(64)
+    tenant_streams: Count = Count(10_000)
+    user_sessions: Count = Count(64)
+    tenant_sessions: Count = Count(20_000)
+    user_parked: Count = Count(32)
+    session_idle: Duration = Duration(86400)
+
+
+class LimitOverrides(Section, frozen=True, kw_only=True):
+    request_size: Size | None = None
+    output_size: Size | None = None
+    timeout: Duration | None = None
+    input_timeout: Duration | None = None
+    user_rate: Rate | None = None
+    tenant_rate: Rate | None = None
+    user_concurrency: Count | None = None
+    tenant_concurrency: Count | None = None
+    user_streams: Count | None = None
+    tenant_streams: Count | None = None
+    user_sessions: Count | None = None
+    tenant_sessions: Count | None = None
+    user_parked: Count | None = None
+    session_idle: Duration | None = None
+
+    def applied_to(self, limits: Limits) -> Limits:
+        given = {key: value for key, value in msgspec.structs.asdict(self).items() if value is not None}
+        return msgspec.structs.replace(limits, **given)
+
+
+class TenantSettings(Section, frozen=True, kw_only=True):
+    limits: LimitOverrides = LimitOverrides()
+
+
+class ServerSettings(Section, frozen=True, kw_only=True):
+    """Bounds of one process, which hold before anyone is known."""
+
+    connections: Count = Count(20_000)
+    read_timeout: Duration = Duration(30)
+    """For a request's headers, and again for its body."""
+    keep_alive: Duration = Duration(15)
+    """Between the comments that keep a silent stream open."""
+    list_timeout: Duration = Duration(5)
+    """How long a list waits for one backend, once another has answered."""
+    message_size: Size = Size(32 * 2**20)
+    """The largest message that is read from a backend."""
+    drain: Duration = Duration(25)
+
+
+class Settings(Section, frozen=True, kw_only=True):
+    where: Where = Where()
+    url: SecureUrl
+    listen: Address = Address("127.0.0.1", 8080)
+    admin: Address = Address("127.0.0.1", 9464)
+    origins: frozenset[Origin] = frozenset()
+    policies: Path = Path("policies")
+    data_dir: Path = Path("data")
+    audit: Path | None = None
+    secret: tuple[str, ...] = ()
+    """The first seals; the others still open."""
+    issuers: tuple[IssuerSettings, ...]
+    server: ServerSettings = ServerSettings()
+    limits: Limits = Limits()
+    tenants: dict[str, TenantSettings] = {}  # noqa: RUF012 (msgspec makes a new one each time)
+    backends: dict[BackendName, BackendSettings] = {}  # noqa: RUF012
+
+    def __post_init__(self) -> None:
+        if "?" in self.url:
+            raise KeyProblem("url", "may hold no query")
+        if self.admin.port == self.listen.port != 0:
+            raise KeyProblem("admin", "needs a port of its own")
+        if any(len(secret) < MIN_SECRET_LENGTH for secret in self.secret):
+            raise KeyProblem("secret", f"needs {MIN_SECRET_LENGTH} characters or more")
+        try:
+            check_issuers(self.issuers)
+        except ValueError as problem:
+            raise KeyProblem("issuers", str(problem)) from None
+        for name, backend in self.backends.items():
+            if len(self.issuers) > 1 and "user" in backend.names and "tenant" not in backend.names:
+                message = f"{name} uses {{user}} without {{tenant}}, but two issuers may each have that user"
+                raise KeyProblem("backends", message)
+
+    @property
+    def file(self) -> Path:
+        return Path(self.where.file).absolute()
+
+
+def load_settings(path: Path) -> Settings:
+    settings = read_file(path, Settings)
+    folder = settings.file.parent
+    return msgspec.structs.replace(
+        settings,
+        policies=folder / settings.policies,
+        data_dir=folder / settings.data_dir,
+        backends={name: backend for name, backend in settings.backends.items() if not backend.disabled},
+    )

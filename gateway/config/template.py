@@ -1,0 +1,137 @@
+"""Values with `${VAR}`, `${file:PATH}`, `{tenant}`, `{user}` and `{data}` in them."""
+
+import itertools
+import os
+import re
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from gateway.base.cache import Cache
+from gateway.base.principal import Principal
+
+SECRET_FILE_SECONDS = 2
+
+_REFERENCE = re.compile(r"\$\$\{|\$\{((?:[^{}]|\{\w+\})*)\}|\{(tenant|user|data)\}")
+_VARIABLE = re.compile(r"(?:env:)?([A-Za-z_]\w*)(?::-(.*))?", re.DOTALL)
+_UNSAFE = re.compile(r"^[.-]|[^A-Za-z0-9_.@-]")
+_secret_files: Cache[str, str] = Cache(20_000)
+
+
+class MissingSecret(Exception):
+    """A `${file:...}` that depends on the caller has no file for this one."""
+
+
+class Part(NamedTuple):
+    kind: Literal["text", "outside", "tenant", "user", "data", "file"]
+    """`outside` is text from the environment or a file; `file` is read anew for each caller."""
+    text: str = ""
+    path: "Template | None" = None
+
+
+class Template(msgspec.Struct, frozen=True):
+    parts: tuple[Part, ...]
+    names: frozenset[str]
+    """Which of tenant, user and data it depends on."""
+
+    @classmethod
+    def parse(cls, text: str, folder: Path = Path()) -> "Template":
+        """What comes from the environment or a file is never searched for further references."""
+        parts: list[Part] = []
+        end = 0
+        for match in _REFERENCE.finditer(text):
+            parts += [Part("text", text[end : match.start()]), _part(match, folder)]
+            end = match.end()
+        parts = [part for part in (*parts, Part("text", text[end:])) if part != Part("text")]
+        for first, second in itertools.pairwise(parts):
+            if first.kind in ("tenant", "user") and second.kind in ("tenant", "user"):
+                raise ValueError("put a separator, such as /, between {tenant} and {user}")
+        names = {part.kind for part in parts} & {"tenant", "user", "data"}
+        return cls(tuple(parts), frozenset(names).union(*(part.path.names for part in parts if part.path)))
+
+    def render(self, caller: Principal | None = None, data: str = "") -> str:
+        return "".join(self.pieces(caller, data))
+
+    def pieces(self, caller: Principal | None = None, data: str = "") -> list[str]:
+        """The text of each part."""
+        pieces = []
+        for index, (kind, text, path) in enumerate(self.parts):
+            if kind == "data":
+                text = data
+            elif path:
+                text = _read_for_caller(os.path.join(text, path.render(caller)))
+            elif kind in ("tenant", "user"):
+                text = escape_claim(getattr(caller, kind), self._separator_after(index))
+            pieces.append(text)
+        return pieces
+
+    def _separator_after(self, index: int) -> str:
+        """Escaped in the claim before it, or `{tenant}-{user}` would be alike for a-b, c and a, b-c."""
+        rest = self.parts[index + 1 :]
+        return rest[0].text[:1] if any(part.kind in ("tenant", "user") for part in rest) else ""
+
+    def __str__(self) -> str:
+        """For messages: with nothing in it that came from outside."""
+        return "".join(
+            text if kind == "text" else "${...}" if kind in ("outside", "file") else f"{{{kind}}}"
+            for kind, text, _ in self.parts
+        )
+
+
+def escape_claim(claim: str, separator: str = "") -> str:
+    """One-to-one, and inert in a path, URL, option, header or pattern: `a/b` becomes `a~2Fb`.
+
+    Not percent-encoding, which the receiver of a URL would undo.
+    """
+    if not separator:
+        return _UNSAFE.sub(_escape, claim)
+    return re.sub(f"{_UNSAFE.pattern}|{re.escape(separator)}", _escape, claim)
+
+
+def _escape(match: re.Match[str]) -> str:
+    return "".join(f"~{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
+
+
+def _part(match: re.Match[str], folder: Path) -> Part:
+    reference, name = match[1], match[2]
+    if name:
+        return Part(name)  # type: ignore[arg-type]
+    if reference is None:
+        return Part("text", "${")
+    if reference.startswith("file:"):
+        path = Template.parse(reference.removeprefix("file:"), folder)
+        if "data" in path.names:
+            raise ValueError("${file:...} cannot read from {data}, which a backend can write")
+        if path.names:
+            return Part("file", str(folder), path)
+        try:
+            return Part("outside", _read(folder / path.render()))
+        except OSError as error:
+            raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
+    variable = _VARIABLE.fullmatch(reference)
+    if not variable:
+        raise ValueError(f"{match[0]} is not ${{VAR}}, ${{VAR:-default}} or ${{file:PATH}}")
+    value, default = os.environ.get(variable[1]), variable[2]
+    if not value and default is not None:
+        return Part("text", default)
+    if value is None:
+        raise ValueError(f"the environment variable {variable[1]} is not set")
+    return Part("outside", value)
+
+
+def _read(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig").strip()
+
+
+def _read_for_caller(path: str) -> str:
+    secret = _secret_files.get(path)
+    if secret is None:
+        try:
+            secret = _read(Path(path))
+        except (OSError, ValueError):
+            secret = ""
+        _secret_files.put(path, secret, SECRET_FILE_SECONDS)
+    if not secret:
+        raise MissingSecret(path)
+    return secret

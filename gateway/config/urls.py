@@ -1,0 +1,45 @@
+"""URLs and origins in a config."""
+
+import ipaddress
+import re
+from typing import Self
+from urllib.parse import urlsplit
+
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+def origin_of(url: str) -> str:
+    """As a browser would send it."""
+    parts = urlsplit(url)
+    host = parts.netloc.lower().removesuffix(f":{_DEFAULT_PORTS.get(parts.scheme)}")
+    return f"{parts.scheme}://{host}"
+
+
+class SecureUrl(str):
+    """https, or http on loopback. Kept exactly as typed: OAuth compares these as text."""
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        parts = urlsplit(text)
+        if not parts.hostname or parts.port == 0 or not re.fullmatch(r"[!#-\[\]-~]+", text):
+            raise ValueError(f"{text!r} is not a URL")
+        if parts.scheme != "https" and not (parts.scheme == "http" and is_loopback(parts.hostname)):
+            raise ValueError(f"{text!r} must be https, or http on loopback")
+        if parts.fragment or parts.username:
+            raise ValueError("this URL may hold no fragment and no user name")
+        return cls(text)
+
+
+class Origin(str):
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch(r"[A-Za-z][A-Za-z0-9+.-]*://[A-Za-z0-9._:\[\]-]+/?", text):
+            raise ValueError(f"{text!r} is not an origin, such as https://app.example.com: no path, no *")
+        return cls(origin_of(text))

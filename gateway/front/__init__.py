@@ -1,0 +1,1 @@
+"""What faces the network: the MCP endpoint, the session adapter and the admin port."""

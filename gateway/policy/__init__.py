@@ -1,0 +1,1 @@
+"""What a principal may call, and what may come back."""

@@ -1,0 +1,85 @@
+"""One exception tree. Each error knows what the client is told and what the audit log records."""
+
+from typing import Any
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+HEADER_MISMATCH = -32020
+MISSING_CAPABILITY = -32021
+UNSUPPORTED_VERSION = -32022
+# Only the session revisions have these two.
+RESOURCE_NOT_FOUND = -32002
+URL_ELICITATION_REQUIRED = -32042
+# Ours, outside the range that JSON-RPC and MCP reserve.
+FORBIDDEN = -31001
+OVER_LIMIT = -31002
+UNAVAILABLE = -31003
+
+
+class RpcError(Exception):
+    """A JSON-RPC error. Raised as it is, it is a backend's own answer."""
+
+    reason = "backend_error"
+    """A word from a fixed set: it labels metrics."""
+    detail = ""
+    """For the operator alone. Never holds a token, an argument or a result."""
+    status = 200
+
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        super().__init__(message)
+        self.code = code
+        self.message = message
+        self.data = data
+
+    def as_json(self) -> dict[str, Any]:
+        error: dict[str, Any] = {"code": self.code, "message": self.message}
+        if self.data is not None:
+            error["data"] = self.data
+        return error
+
+
+class Refusal(RpcError):
+    """The gateway turns a request away."""
+
+    def __init__(
+        self,
+        reason: str,
+        message: str,
+        *,
+        code: int = INVALID_PARAMS,
+        status: int = 200,
+        data: Any = None,
+        headers: dict[str, str] | None = None,
+        detail: str = "",
+    ) -> None:
+        super().__init__(code, message, data)
+        self.reason = reason
+        self.status = status
+        self.headers = headers or {}
+        self.detail = detail
+
+
+class Failure(RpcError):
+    """Something that a model can act on: for a tool it becomes a result with `isError`."""
+
+    def __init__(self, reason: str, message: str, *, code: int = INTERNAL_ERROR, detail: str = "") -> None:
+        super().__init__(code, message)
+        self.reason = reason
+        self.detail = detail
+
+
+def malformed(message: str, code: int = INVALID_REQUEST) -> Refusal:
+    return Refusal("malformed", message, code=code, status=400)
+
+
+def missing_capability(required: dict[str, Any]) -> Refusal:
+    return Refusal(
+        "client_capability",
+        f"This request needs a client capability that was not declared: {', '.join(required)}.",
+        code=MISSING_CAPABILITY,
+        status=400,
+        data={"requiredCapabilities": required},
+    )

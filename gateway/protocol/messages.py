@@ -1,0 +1,94 @@
+"""JSON-RPC messages. They stay plain dictionaries, so that fields we do not know pass through."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+
+from gateway.protocol.errors import RpcError
+
+Json: TypeAlias = dict[str, Any]
+RequestId: TypeAlias = str | int
+
+MODERN = "2026-07-28"
+LEGACY = ("2025-11-25", "2025-06-18", "2025-03-26")
+
+VERSION = "io.modelcontextprotocol/protocolVersion"
+CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
+CLIENT_INFO = "io.modelcontextprotocol/clientInfo"
+SERVER_INFO = "io.modelcontextprotocol/serverInfo"
+LOG_LEVEL = "io.modelcontextprotocol/logLevel"
+SUBSCRIPTION_ID = "io.modelcontextprotocol/subscriptionId"
+TASKS = "io.modelcontextprotocol/tasks"
+APPS = "io.modelcontextprotocol/ui"
+
+LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
+
+MAX_DEPTH = 100
+
+encode = msgspec.json.Encoder().encode
+_decode = msgspec.json.Decoder().decode
+
+
+def decode(data: bytes | bytearray) -> Any:
+    """Parses untrusted JSON. Raises ValueError if it is not JSON, or is nested past MAX_DEPTH."""
+    try:
+        value = _decode(data)
+    except RecursionError:
+        raise ValueError(_TOO_DEEP) from None
+    # A short text with few brackets cannot be deep, and counting them is cheaper than the walk.
+    if len(data) > 4096 or data.count(b"{") + data.count(b"[") > MAX_DEPTH:
+        _check_depth(value)
+    return value
+
+
+_TOO_DEEP = f"it is nested deeper than {MAX_DEPTH} levels"
+
+
+def _check_depth(value: Any) -> None:
+    level: list[Any] = [[value]]
+    for _ in range(MAX_DEPTH + 1):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) is dict or type(child) is list
+        ]
+        if not level:
+            return
+    raise ValueError(_TOO_DEEP)
+
+
+def is_id(value: object) -> bool:
+    return type(value) is int or type(value) is str
+
+
+def object_at(parent: Json, key: str) -> Json:
+    """The object under `key`, or an empty one if the peer put anything else there."""
+    value = parent.get(key)
+    return value if type(value) is dict else {}
+
+
+def without(value: Json, *keys: str) -> Json:
+    return {key: item for key, item in value.items() if key not in keys}
+
+
+def request(request_id: RequestId, method: str, params: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": request_id, "method": method, "params": params}
+
+
+def notification(method: str, params: Json) -> Json:
+    return {"jsonrpc": "2.0", "method": method, "params": params}
+
+
+def response(request_id: RequestId | None, result: Json) -> Json:
+    return {"jsonrpc": "2.0", "id": request_id, "result": result}
+
+
+def error_response(request_id: RequestId | None, error: RpcError) -> Json:
+    if request_id is None:
+        return {"jsonrpc": "2.0", "error": error.as_json()}
+    return {"jsonrpc": "2.0", "id": request_id, "error": error.as_json()}
+
+
+def tool_error(text: str) -> Json:
+    return {"resultType": "complete", "content": [{"type": "text", "text": text}], "isError": True}

@@ -1,0 +1,82 @@
+"""The store of a single process."""
+
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Sequence
+
+from gateway.protocol.messages import Json
+from gateway.store.interface import Exceeded, Limit
+
+SWEEP_SECONDS = 60
+
+
+class MemoryStore:
+    def __init__(self) -> None:
+        # For a rate, the time at which its allowance is full again (the generic cell rate algorithm).
+        self._refilled: dict[str, float] = {}
+        self._held: dict[str, int] = {}
+        self._shelves: dict[str, OrderedDict[str, tuple[float, bytes]]] = {}
+        self._handlers: dict[str, list[Callable[[Json], None]]] = defaultdict(list)
+        self._next_sweep = 0.0
+
+    async def take(self, limits: Sequence[Limit]) -> Exceeded | None:
+        now = time.monotonic()
+        if now > self._next_sweep:
+            self._sweep(now)
+        refilled, held = self._refilled, self._held
+        taken = []
+        for position, (key, limit) in enumerate(limits):
+            if isinstance(limit, int):
+                if held.get(key, 0) >= limit:
+                    return Exceeded(position, 1)
+            else:
+                backlog = max(refilled.get(key, 0) - now, 0) + limit.seconds / limit.count
+                if backlog > limit.seconds + 1e-6:
+                    return Exceeded(position, backlog - limit.seconds)
+                taken.append((key, now + backlog))
+        refilled.update(taken)
+        for key, limit in limits:
+            if isinstance(limit, int):
+                held[key] = held.get(key, 0) + 1
+        return None
+
+    def release(self, limits: Sequence[Limit]) -> None:
+        held = self._held
+        for key, limit in limits:
+            if isinstance(limit, int):
+                held[key] -= 1
+                if not held[key]:
+                    del held[key]
+
+    async def put(self, shelf: str, key: str, value: bytes, seconds: float, capacity: int) -> list[str]:
+        values = self._shelves.setdefault(shelf, OrderedDict())
+        values[key] = (time.monotonic() + seconds, value)
+        values.move_to_end(key)
+        return [values.popitem(last=False)[0] for _ in range(len(values) - capacity)]
+
+    async def get(self, shelf: str, key: str) -> bytes | None:
+        expiry, value = self._shelves[shelf].get(key, (0, b"")) if shelf in self._shelves else (0, b"")
+        return value if expiry > time.monotonic() else None
+
+    async def delete(self, shelf: str, key: str) -> bool:
+        expiry, _ = self._shelves[shelf].pop(key, (0, b"")) if shelf in self._shelves else (0, b"")
+        return expiry > time.monotonic()
+
+    def publish(self, topic: str, event: Json) -> None:
+        for handler in self._handlers.get(topic, ()):
+            handler(event)
+
+    def subscribe(self, topic: str, handler: Callable[[Json], None]) -> None:
+        self._handlers[topic].append(handler)
+
+    async def close(self) -> None:
+        self._handlers.clear()
+
+    def _sweep(self, now: float) -> None:
+        self._next_sweep = now + SWEEP_SECONDS
+        self._refilled = {key: moment for key, moment in self._refilled.items() if moment > now}
+        for name, values in list(self._shelves.items()):
+            for key in [key for key, (expiry, _) in values.items() if expiry <= now]:
+                del values[key]
+            if not values:
+                del self._shelves[name]
