@@ -1,13 +1,70 @@
 """A backend's `auth` section."""
 
-from typing import ClassVar, TypeAlias
+import re
+from pathlib import Path
+from typing import ClassVar, Literal, TypeAlias
 
-from gateway.config.reader import Section
+from gateway.config.issuers import LOCAL, IssuerName, IssuerSettings, OAuthClient, Scope
+from gateway.config.reader import KeyProblem, Section
+from gateway.config.units import Duration
+from gateway.config.urls import SecureUrl
+
+MAX_ASSERTION_SECONDS = 3600
+
+
+class Grant(OAuthClient, frozen=True, kw_only=True, tag_field="type"):
+    """A token that the gateway asks a provider for."""
+
+    per_user: ClassVar[bool] = True
+    """Whether the backend can tell users apart by this credential."""
+    header: ClassVar[str] = "Authorization"
+
+    scopes: tuple[Scope, ...] = ()
+    audience: str | None = None
+    resource: str | None = None
+
+
+class ClientCredentials(Grant, frozen=True, kw_only=True, tag="client_credentials"):
+    per_user: ClassVar[bool] = False
+
+    token_endpoint: SecureUrl
+    ca: Path | None = None
+
+
+class Exchange(Grant, frozen=True, kw_only=True):
+    """Has no endpoint of its own, so that a caller's token can go to its issuer alone."""
+
+    issuer: IssuerName | None = None
+
+    def issuer_among(self, issuers: tuple[IssuerSettings, ...]) -> IssuerSettings:
+        """Where this client is registered. No other issuer is shown its secret."""
+        found = [each for each in issuers if each.issuer != LOCAL and self.issuer in (None, each.issuer)]
+        if len(found) != 1:
+            raise ValueError("`auth.issuer` must name the provider, of `issuers`, that exchanges the tokens")
+        return found[0]
+
+
+class TokenExchange(Exchange, frozen=True, kw_only=True, tag="token_exchange"):
+    pass
+
+
+class OnBehalfOf(Exchange, frozen=True, kw_only=True, tag="on_behalf_of"):
+    scopes: tuple[Scope, ...]
+    auth_method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_post"
 
 
 class Assertion(Section, frozen=True, kw_only=True, tag_field="type", tag="assertion"):
     per_user: ClassVar[bool] = True
-    """Whether the backend can tell users apart by this credential."""
+
+    audience: str | None = None
+    ttl: Duration = Duration(120)
+    header: str = "Authorization"
+
+    def __post_init__(self) -> None:
+        if not 2 <= self.ttl <= MAX_ASSERTION_SECONDS:
+            raise KeyProblem("ttl", "must be between 2s and 1h")
+        if not re.fullmatch(r"authorization|x-[a-z0-9-]+", self.header, re.IGNORECASE | re.ASCII):
+            raise KeyProblem("header", "must be Authorization, or a header's name that starts with X-")
 
 
-BackendAuth: TypeAlias = Assertion
+BackendAuth: TypeAlias = ClientCredentials | TokenExchange | OnBehalfOf | Assertion

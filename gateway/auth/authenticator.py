@@ -1,0 +1,196 @@
+"""From an Authorization header to a Principal."""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Callable, Iterable
+from hashlib import sha256
+
+from prometheus_client import Gauge
+
+from gateway.auth.claims import ClaimRules
+from gateway.auth.errors import InvalidToken, ProviderError, shown
+from gateway.auth.introspection import Introspector
+from gateway.auth.keyring import KeyRing
+from gateway.auth.keys import KeySet, OwnKeys, ProviderKeys
+from gateway.auth.provider import Provider
+from gateway.auth.resource import Resource
+from gateway.auth.revocations import Revocation, RevocationFile, RevocationTable
+from gateway.auth.signatures import Unverified, parse
+from gateway.base.cache import Cache
+from gateway.base.principal import Principal
+from gateway.base.tasks import spawn
+from gateway.config.credentials import Assertion
+from gateway.config.issuers import LOCAL
+from gateway.config.reader import ConfigError
+from gateway.config.settings import Settings
+from gateway.protocol.errors import UNAVAILABLE, Refusal
+from gateway.protocol.messages import Json
+from gateway.store.interface import Store
+
+JWKS_PATH = "/.well-known/jwks.json"
+MAX_TOKEN_LENGTH = 32 * 1024
+MAX_CACHED_TOKENS = 50_000
+POLL_SECONDS = 0.25
+
+_TOKEN = re.compile(r"[!-~]+")
+
+log = logging.getLogger(__name__)
+_revocation_count = Gauge("mcp_gateway_revocations", "Revocations in force.")
+
+
+def bearer_token(authorization: bytes | None) -> str:
+    """Empty if the header is missing or has another scheme."""
+    scheme, _, token = (authorization or b"").strip().partition(b" ")
+    return token.strip().decode("latin-1") if scheme.lower() == b"bearer" else ""
+
+
+class Authenticator:
+    def __init__(self, settings: Settings, store: Store) -> None:
+        self.on_revocation: Callable[[], None] = lambda: None
+        self._settings = settings
+        self._resource = Resource(settings)
+        # By the header's hash: the caller, and whether it meets its issuer's `require`.
+        self._seen: Cache[bytes, tuple[Principal, bool]] = Cache(MAX_CACHED_TOKENS)
+        self._issuers: dict[str, tuple[KeySet, ClaimRules]] = {}
+        self._providers: list[Provider] = []
+        self._introspector: Introspector | None = None
+        self._reloads = [self._reload_revocations]
+        for entry in settings.issuers:
+            rules = ClaimRules(entry, settings.url)
+            if entry.issuer == LOCAL:
+                own_keys = OwnKeys(KeyRing(settings.data_dir, "tokens"), self._seen.clear)
+                self._issuers[LOCAL] = (own_keys, rules)
+                self._reloads.append(own_keys.reload)
+                continue
+            provider = Provider(entry.ca)
+            self._providers.append(provider)
+            self._issuers[entry.issuer] = (ProviderKeys(entry, provider, self._seen.clear), rules)
+            if entry.introspection:
+                self._introspector = Introspector(entry.issuer, entry.introspection, provider, rules)
+        self._assertion_keys = KeyRing(settings.data_dir, "assertions")
+        self._revocation_file = RevocationFile(settings.data_dir)
+        self._revocations: tuple[Revocation, ...] = ()
+        self._revoked = RevocationTable()
+        self._tasks: list[asyncio.Task[None]] = []
+        for reload in self._reloads:
+            reload()
+
+    async def start(self) -> None:
+        if any(isinstance(backend.auth, Assertion) for backend in self._settings.backends.values()):
+            self._assertion_keys.current()  # A backend may fetch the JWKS before its first call.
+        self._tasks = [spawn(_follow(reload)) for reload in self._reloads]
+        for keys, _ in self._issuers.values():
+            if isinstance(keys, ProviderKeys):
+                self._tasks.append(spawn(keys.keep_current()))
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        for provider in self._providers:
+            await provider.close()
+
+    async def authenticate(self, authorization: bytes | None) -> Principal:
+        digest = sha256(authorization or b"").digest()
+        seen = self._seen.get(digest)
+        if seen is None or seen[0].expires <= time.time():
+            seen = await self._admit(bearer_token(authorization), digest)
+        caller, meets_requirements = seen
+        if self._revoked.covers(caller):
+            raise self._resource.invalid_token("revoked", f"{_named(caller)} is revoked")
+        if not meets_requirements and (refusal := self._resource.unmet_requirement(caller)):
+            refusal.detail += f" ({_named(caller)})"
+            raise refusal
+        return caller
+
+    async def explain(self, token: str) -> Principal:
+        """Takes a token as it was pasted, with or without `Bearer`."""
+        pasted = token.encode(errors="replace")
+        return await self.authenticate(pasted if bearer_token(pasted) else b"Bearer " + pasted)
+
+    def insufficient_scope(self, caller: Principal, needed: Iterable[str]) -> Refusal:
+        return self._resource.insufficient_scope(caller, needed)
+
+    def is_revoked(self, caller: Principal) -> bool:
+        return self._revoked.covers(caller)
+
+    def documents(self) -> dict[str, Json]:
+        """By URL path: what is served with no token."""
+        jwks = self._assertion_keys.public()
+        return self._resource.documents | ({JWKS_PATH: jwks} if jwks["keys"] else {})
+
+    async def _admit(self, token: str, digest: bytes) -> tuple[Principal, bool]:
+        if not token:
+            raise self._resource.no_token()
+        try:
+            caller, seconds = await self._validate(token)
+        except InvalidToken as error:
+            raise self._resource.invalid_token(error.reason, str(error)) from None
+        except (ProviderError, ConfigError) as error:
+            raise Refusal(
+                "provider_unavailable",
+                "The token cannot be checked now. Try again shortly.",
+                code=UNAVAILABLE,
+                status=503,
+                headers={"Retry-After": "5"},
+                detail=str(error),
+            ) from None
+        seen = (caller, self._resource.unmet_requirement(caller) is None)
+        self._seen.put(digest, seen, min(seconds, caller.expires - time.time()))
+        return seen
+
+    async def _validate(self, token: str) -> tuple[Principal, float]:
+        """The caller, and for how many seconds this verdict holds."""
+        if len(token) > MAX_TOKEN_LENGTH or not _TOKEN.fullmatch(token):
+            raise InvalidToken(f"a token has up to {MAX_TOKEN_LENGTH} ASCII characters, and no spaces")
+        if signed := parse(token):
+            return await self._validate_signed(signed)
+        if self._introspector is None:
+            raise InvalidToken("not a JWT, and no issuer has `introspection` for opaque tokens")
+        return await self._introspector.principal(
+            token, _fingerprint(token)
+        ), self._introspector.settings.cache
+
+    async def _validate_signed(self, signed: Unverified) -> tuple[Principal, float]:
+        signed.check_header()
+        issuer = signed.claims.get("iss")
+        if type(issuer) is not str or issuer not in self._issuers:
+            expected = " or ".join(f"'{name}'" for name in self._issuers)
+            raise InvalidToken(f"issuer found: {shown(issuer)}; issuer expected: {expected}")
+        keys, rules = self._issuers[issuer]
+        claims = await keys.verify(signed)
+        if "exp" not in claims:
+            raise InvalidToken("the token has no `exp`, so it would never expire")
+        # Without the signature, which its holder can rewrite into another that is as valid.
+        fingerprint = _fingerprint(signed.token.rpartition(".")[0])
+        return rules.principal(claims, fingerprint), keys.trusted_until - time.monotonic()
+
+    def _reload_revocations(self) -> None:
+        entries = self._revocation_file.entries()
+        if entries is not self._revocations:
+            self._revocations, self._revoked = entries, RevocationTable(entries)
+            _revocation_count.set(len(entries))
+            self.on_revocation()
+
+
+async def _follow(reload: Callable[[], None]) -> None:
+    """Polls, since a folder that replicas share over the network sends no change events."""
+    problem = ""
+    while True:
+        await asyncio.sleep(POLL_SECONDS)
+        try:
+            reload()
+            problem = ""
+        except ConfigError as error:
+            if str(error) != problem:
+                log.error("%s; what it last held stays in force", error)
+            problem = str(error)
+
+
+def _fingerprint(text: str) -> str:
+    return "sha256:" + sha256(text.encode()).hexdigest()[:32]
+
+
+def _named(caller: Principal) -> str:
+    return f"token {caller.token_id!r} of user {caller.user!r} in tenant {caller.tenant!r}"

@@ -1,0 +1,26 @@
+"""Why a token was not accepted. Only the operator reads these texts."""
+
+import reprlib
+
+_short = reprlib.Repr()
+_short.maxstring = 300
+_short.maxlevel = 2
+
+
+class InvalidToken(Exception):
+    def __init__(self, detail: str, reason: str = "invalid_token") -> None:
+        super().__init__(detail)
+        self.reason = reason
+
+
+class ProviderError(Exception):
+    """A provider gave no usable answer, so nothing is known about the token."""
+
+
+class ProviderRefusal(ProviderError):
+    """A provider answered with an OAuth error."""
+
+
+def shown(value: object) -> str:
+    """Outside data, short and on one line."""
+    return _short.repr(value)[:600]

@@ -1,0 +1,111 @@
+"""Keeps an issuer's public keys current."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Callable
+
+from prometheus_client import Counter
+
+from gateway.auth.errors import ProviderError
+from gateway.auth.keyring import KeyRing
+from gateway.auth.provider import Provider
+from gateway.auth.signatures import Keys, Unverified, signing_keys
+from gateway.base.tasks import SingleFlight
+from gateway.config.issuers import IssuerSettings
+from gateway.protocol.messages import Json
+
+UNKNOWN_KEY_SECONDS = 5
+"""Between two fetches that tokens cause."""
+RETRY_SECONDS = 15
+
+log = logging.getLogger(__name__)
+_refreshes = Counter("mcp_gateway_key_refreshes", "Fetches of an issuer's keys.", ["issuer", "outcome"])
+
+
+class KeySet:
+    def __init__(self, on_withdrawal: Callable[[], None]) -> None:
+        self.trusted_until = math.inf
+        """On the monotonic clock."""
+        self._keys: Keys = []
+        self._on_withdrawal = on_withdrawal
+
+    async def verify(self, token: Unverified) -> Json:
+        return token.verify(self._keys)
+
+    def _replace(self, keys: Keys) -> None:
+        previous, self._keys = self._keys, keys
+        if any(key not in keys for key in previous):
+            self._on_withdrawal()
+
+
+class OwnKeys(KeySet):
+    def __init__(self, ring: KeyRing, on_withdrawal: Callable[[], None]) -> None:
+        super().__init__(on_withdrawal)
+        self._ring = ring
+        self._published: Json = {}
+
+    def reload(self) -> None:
+        published = self._ring.public()
+        if published != self._published:
+            self._published = published
+            self._replace(signing_keys(published))
+
+    async def verify(self, token: Unverified) -> Json:
+        if not token.candidates(self._keys):
+            self.reload()
+        return await super().verify(token)
+
+
+class ProviderKeys(KeySet):
+    def __init__(
+        self, settings: IssuerSettings, provider: Provider, on_withdrawal: Callable[[], None]
+    ) -> None:
+        super().__init__(on_withdrawal)
+        self.trusted_until = 0
+        self._settings = settings
+        self._provider = provider
+        self._flight: SingleFlight[None] = SingleFlight()
+        self._fetching = False
+        self._next_demand = 0.0
+        self._problem = ""
+
+    async def keep_current(self) -> None:
+        while True:
+            await self._flight.run(None, self._fetch)
+            await asyncio.sleep(min(self._settings.key_refresh, RETRY_SECONDS if self._problem else math.inf))
+
+    async def verify(self, token: Unverified) -> Json:
+        if not self._has_key(token):
+            now = time.monotonic()
+            if self._fetching:
+                await self._flight.run(None, self._fetch)
+            elif now >= self._next_demand:
+                self._next_demand = now + UNKNOWN_KEY_SECONDS
+                await self._flight.run(None, self._fetch)
+            # While the provider is silent, a key that we do not know may be its new one.
+            if not self._has_key(token) and (self._problem or time.monotonic() >= self.trusted_until):
+                raise ProviderError(f"the keys of {self._settings.issuer} are not at hand: {self._problem}")
+        return await super().verify(token)
+
+    def _has_key(self, token: Unverified) -> bool:
+        return time.monotonic() < self.trusted_until and bool(token.candidates(self._keys))
+
+    async def _fetch(self) -> None:
+        settings, self._fetching = self._settings, True
+        try:
+            url = settings.jwks_uri or await self._provider.endpoint(settings.issuer, "jwks_uri")
+            jwks = await self._provider.get(url)
+            if type(jwks.get("keys")) is not list:
+                raise ProviderError(f"{url} is not a key set")
+            self._replace(signing_keys(jwks))
+            self.trusted_until = time.monotonic() + settings.key_refresh + settings.key_grace
+            self._problem = ""
+        except ProviderError as error:
+            if str(error) != self._problem:
+                log.warning("cannot fetch the keys of %s: %s", settings.issuer, error)
+            self._problem = str(error)
+        finally:
+            self._fetching = False
+        _refreshes.labels(settings.issuer, "failed" if self._problem else "ok").inc()
