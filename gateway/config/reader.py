@@ -7,7 +7,8 @@ So a tool named `no` or a version `1.10` stays the text it was typed as. A struc
 - `tuple[X, ...]` or `frozenset[X]`, from a list or from one scalar;
 - `dict[K, X]` or another struct, from a mapping;
 - a union, as its first member that takes that kind of node; tagged structs, by their tag field;
-- `Any`, as JSON; `Located[X]`, as X with its line; `Where`, as the struct's own line.
+- `JsonTemplate`, from anything; `yaml.Node`, left unread;
+- `Located[X]`, as X with its line; `Where`, as the struct's own line.
 
 A `ValueError` from `parse` or `__post_init__` becomes a `ConfigError` with file, line and key.
 """
@@ -24,7 +25,7 @@ import msgspec
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
-from gateway.config.template import Template
+from gateway.config.template import JsonTemplate, Template
 
 T = TypeVar("T")
 
@@ -122,8 +123,10 @@ class _Reader:
         origin, arguments = get_origin(wanted), get_args(wanted)
         if not node.tag.startswith("tag:yaml.org"):
             raise ValueError(f"the YAML tag {node.tag} is not supported; put the value in quotes")
-        if wanted is Any:
-            return self._json(node, key)
+        if wanted is Node:
+            return node
+        if wanted is JsonTemplate:
+            return JsonTemplate(self._json(node, key))
         if origin is Located:
             return Located(self.read(node, arguments[0], key), self._where(node))
         if origin in (Union, types.UnionType):
@@ -205,15 +208,18 @@ class _Reader:
 
     def _json(self, node: Node, key: str) -> Any:
         if isinstance(node, MappingNode):
-            return self._convert(node, dict[str, Any], key)
+            entries = self._convert(node, dict[str, JsonTemplate], key)
+            return {name: item.value for name, item in entries.items()}
         if isinstance(node, SequenceNode):
-            return [self.read(item, Any, key) for item in node.value]
+            return [self.read(item, JsonTemplate, key).value for item in node.value]
         assert isinstance(node, ScalarNode)
         if _is_blank(node):
+            if not node.value:
+                raise ValueError("has no value")
             return None
         if not node.style and (node.value.lower() in ("true", "false") or _NUMBER.fullmatch(node.value)):
             return msgspec.json.decode(node.value.lower())
-        return node.value
+        return Template.parse(node.value, self._folder)
 
     def _entries(self, node: Node, key: str) -> dict[str, tuple[Node, Node]]:
         merged: dict[str, tuple[Node, Node]] = {}

@@ -3,8 +3,9 @@
 import itertools
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 
@@ -77,6 +78,33 @@ class Template(msgspec.Struct, frozen=True):
             text if kind == "text" else "${...}" if kind in ("outside", "file") else f"{{{kind}}}"
             for kind, text, _ in self.parts
         )
+
+
+class JsonTemplate(msgspec.Struct, frozen=True):
+    """A JSON value with a Template in place of each string."""
+
+    value: Any
+
+    def render(self, caller: Principal | None = None, data: str = "") -> Any:
+        def rendered(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {key: rendered(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return [rendered(item) for item in value]
+            return value.render(caller, data) if isinstance(value, Template) else value
+
+        return rendered(self.value)
+
+
+def templates_in(value: object) -> Iterator[Template]:
+    """Every template in a section, at any depth."""
+    if isinstance(value, Template):
+        yield value
+    elif isinstance(value, msgspec.Struct):
+        yield from templates_in(msgspec.structs.astuple(value))
+    elif isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from templates_in(item)
 
 
 def escape_claim(claim: str, separator: str = "") -> str:

@@ -1,0 +1,164 @@
+"""Applies argument rules to a call, and to the definition that is listed."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from gateway.base.principal import Principal
+from gateway.config.reader import Where
+from gateway.config.template import MissingSecret
+from gateway.policy.hosts import check_url
+from gateway.policy.paths import checked_path
+from gateway.policy.rules import Rule
+from gateway.protocol.errors import INVALID_PARAMS, Failure
+from gateway.protocol.messages import Json, object_at
+
+MAX_PLACES = 500
+"""Paths and URLs in one call: each path costs system calls."""
+MAX_VALUES = 20_000
+"""Values in one call that rules look at."""
+
+
+def cite(where: Where) -> str:
+    return f"{os.path.basename(where.file)}:{where.line}"
+
+
+def fold(key: str) -> str:
+    """Go and .NET match JSON keys without case."""
+    return key.upper().casefold()
+
+
+class Check:
+    """One call's passage through its rules. What the client sent is never changed in place."""
+
+    def __init__(self, caller: Principal, data: str, local: bool, *, partial: bool = False) -> None:
+        """`partial` is for arguments that are still being typed: none is demanded."""
+        self._caller, self._data, self._local, self._partial = caller, data, local, partial
+        self._places = self._values = 0
+
+    def members(self, rules: dict[str, Rule], given: Json, prefix: str = "") -> Json:
+        result = dict(given)
+        for name, rule in rules.items():
+            value = given.get(name)
+            if rule.set or value is not None:
+                result[name] = self._value(rule, value, prefix + name)
+            elif rule.sets:
+                result[name] = self._value(rule, {}, prefix + name)
+            elif rule.needed and not self._partial:
+                raise _refusal(rule, prefix + name, "must be given")
+        return result
+
+    def spelling(self, rules: dict[str, Rule], given: Json, prefix: str = "") -> None:
+        folded = {fold(name): name for name in rules}
+        for key in given:
+            if key not in rules and (name := folded.get(fold(key))) is not None:
+                raise _refusal(rules[name], prefix + name, "must be spelt in exactly this case")
+
+    def _value(self, rule: Rule, value: Any, label: str) -> Any:
+        self._values += 1
+        try:
+            if self._values > MAX_VALUES:
+                raise ValueError(f"is past the {MAX_VALUES} values that one call may have checked")
+            if rule.set:
+                return rule.set.render(self._caller, self._data)
+            if rule.equals and not _same(value, rule.equals.render(self._caller, self._data)):
+                raise ValueError("is not the value that the policy allows for you")
+            if value == [] and rule.needed and not rule.equals:
+                raise ValueError("must not be empty")
+            if rule.under is not None or rule.hosts is not None:
+                many = type(value) is list
+                value = [self._place(rule, item) for item in value] if many else self._place(rule, value)
+            if rule.properties and type(value) is dict:
+                self.spelling(rule.properties, value, label + ".")
+                value = self.members(rule.properties, value, label + ".")
+            if rule.items and type(value) is list:
+                value = [self._value(rule.items, item, f"{label}[{n}]") for n, item in enumerate(value)]
+            if rule.schema and (problem := rule.schema.problem(value)):
+                raise ValueError(f"is not allowed: {problem}")
+        except MissingSecret:
+            raise _refusal(rule, label, "has no allowed value for you") from None
+        except ValueError as problem:
+            raise _refusal(rule, label, str(problem)) from None
+        return value
+
+    def _place(self, rule: Rule, value: Any) -> str:
+        self._places += 1
+        if self._places > MAX_PLACES:
+            raise ValueError(f"is past the {MAX_PLACES} paths and URLs that one call may hold")
+        if type(value) is not str:
+            raise ValueError("must be a string")
+        if rule.under is None:
+            check_url(value, rule.hosts or (), self._caller)
+            return value
+        roots = [root.render(self._caller, self._data) for root in rule.under]
+        exceptions = [pattern.render(self._caller, self._data) for pattern in rule.except_]
+        return checked_path(value, roots, exceptions, self._local)
+
+
+def declared_arguments(definition: Json) -> dict[str, Any]:
+    """The arguments of a prompt or a tool, each with its schema."""
+    if "inputSchema" not in definition:
+        listed = definition.get("arguments")
+        names = [item.get("name") for item in listed if type(item) is dict] if type(listed) is list else []
+        return {name: {} for name in names if type(name) is str}
+    root = object_at(definition, "inputSchema")
+    return properties_of(root, root)
+
+
+def properties_of(schema: Any, root: Json) -> dict[str, Any]:
+    return {
+        name: member
+        for branch in branches_of(schema, root)
+        for name, member in object_at(branch, "properties").items()
+    }
+
+
+def branches_of(schema: Any, root: Json) -> list[Json]:
+    """A schema, and those that it brings in by a local `$ref` or a combinator."""
+    found: dict[int, Json] = {}
+    pending = [schema]
+    while pending:
+        branch = pending.pop()
+        if type(branch) is not dict or id(branch) in found:
+            continue
+        found[id(branch)] = branch
+        for key in ("allOf", "anyOf", "oneOf"):
+            if type(branch.get(key)) is list:
+                pending += branch[key]
+        if type(reference := branch.get("$ref")) is str and reference.startswith("#"):
+            target = root
+            for step in reference.split("/")[1:]:
+                target = object_at(target, step)
+            pending.append(target)
+    return list(found.values())
+
+
+def hide_fixed(rules: dict[str, Rule], schema: Any, root: Json) -> None:
+    """Takes what `set` fixes out of a schema, in place."""
+    for branch in branches_of(schema, root):
+        members = object_at(branch, "properties")
+        for name, rule in rules.items():
+            if rule.set:
+                members.pop(name, None)
+                if type(branch.get("required")) is list:
+                    branch["required"] = [key for key in branch["required"] if key != name]
+            else:
+                _hide_within(rule, members.get(name), root)
+
+
+def _hide_within(rule: Rule, schema: Any, root: Json) -> None:
+    hide_fixed(rule.properties or {}, schema, root)
+    if rule.items:
+        for branch in branches_of(schema, root):
+            _hide_within(rule.items, branch.get("items"), root)
+
+
+def _same(first: Any, second: Any) -> bool:
+    """Compared as JSON: in Python, True equals 1."""
+    return msgspec.json.encode(first, order="sorted") == msgspec.json.encode(second, order="sorted")
+
+
+def _refusal(rule: Rule, label: str, problem: str) -> Failure:
+    message = f"The argument `{label}` {problem.removesuffix('.')}."
+    return Failure("argument_rule", message, code=INVALID_PARAMS, detail=cite(rule.where))

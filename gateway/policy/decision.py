@@ -1,0 +1,134 @@
+"""Grants, and what one of them decides for a caller."""
+
+import copy
+from typing import Literal
+
+import msgspec
+
+from gateway.base.principal import Principal
+from gateway.config.reader import KeyProblem, Section, Where
+from gateway.config.units import Duration, Rate, Size
+from gateway.policy.arguments import Check, declared_arguments, fold, hide_fixed
+from gateway.policy.detectors import Detector
+from gateway.policy.paths import climbs, loosely
+from gateway.policy.rules import Rule
+from gateway.protocol.errors import Failure
+from gateway.protocol.messages import Json, object_at
+
+
+class Grant(Section, frozen=True, kw_only=True):
+    where: Where = Where()
+    scopes: frozenset[str] = frozenset()
+    """The caller needs all of them."""
+    step_up: bool = False
+    """List it without the scopes too, and answer a call with a challenge for them."""
+    groups: frozenset[str] | None = None
+    """The caller needs one of these groups or roles."""
+    tenants: frozenset[str] | None = None
+    users: frozenset[str] | None = None
+    clients: frozenset[str] | None = None
+    arguments: dict[str, Rule] = {}  # noqa: RUF012 (msgspec makes a new one each time)
+    rate: Rate | None = None
+    """For each user."""
+    timeout: Duration | None = None
+    output_size: Size | None = None
+    overflow: Literal["truncate", "page", "reject"] = "truncate"
+    redact: tuple[Detector, ...] = ()
+    """Names of detectors, or patterns as /regex/."""
+    untrusted: bool = False
+    """Label the text as outside content."""
+    confirm: bool = False
+    """Ask the user before each call."""
+    audit: tuple[str, ...] = ()
+    """Arguments to record in the audit log."""
+
+    def __post_init__(self) -> None:
+        if self.step_up and not self.scopes:
+            raise KeyProblem("step_up", "needs `scopes` to ask for")
+        for scope in self.scopes:
+            # RFC 6749's scope-token: these go into a header.
+            if not scope or not all("!" <= letter <= "~" and letter not in '"\\' for letter in scope):
+                raise KeyProblem("scopes", f"{scope!r} is not one scope; write a list as [a, b]")
+
+
+class Decision(msgspec.Struct, frozen=True, kw_only=True):
+    """Made when a policy is loaded, and shared by every caller that it holds for."""
+
+    rule: str
+    allowed: bool = False
+    listed: bool = False
+    missing_scopes: frozenset[str] = frozenset()
+    """All the scopes of a `step_up` grant, when the caller lacks any."""
+    grant: Grant = Grant()
+    why: str = ""
+    """For `explain`."""
+    shared_rules: dict[str, Rule] = {}
+    """The file's own `arguments`."""
+    local: bool = False
+    needs_data: bool = False
+    sets: bool = False
+    is_template: bool = False
+
+    def checked_arguments(
+        self, arguments: Json, caller: Principal, data: str = "", definition: Json | None = None
+    ) -> Json:
+        """What is sent on. Raises Failure.
+
+        `definition` is the backend's own tool or prompt. It tells which of the file's rules are about
+        arguments that this one has, and so must be given, or are set.
+        """
+        if not self.shared_rules and not self.grant.arguments:
+            return arguments
+        return self._checked(arguments, Check(caller, data, self.local), definition)
+
+    def as_listed(self, definition: Json) -> Json:
+        if not self.sets:
+            return definition
+        listed = copy.deepcopy(definition)
+        schema = object_at(listed, "inputSchema")
+        for rules in (self.shared_rules, self.grant.arguments):
+            hide_fixed(rules, schema, schema)
+            if type(listed.get("arguments")) is list:
+                fixed = [name for name, rule in rules.items() if rule.set]
+                listed["arguments"] = [
+                    item
+                    for item in listed["arguments"]
+                    if type(item) is dict and item.get("name") not in fixed
+                ]
+        return definition if listed == definition else listed
+
+    def checked_completion(
+        self, argument: Json, context: Json, caller: Principal, data: str = ""
+    ) -> Json | None:
+        """The context arguments to send, or None if a completion could reveal what is forbidden."""
+        if self.is_template:
+            typed = (loosely(str(value)) for value in (argument.get("value", ""), *context.values()))
+            return None if any(climbs(text) or text.startswith("/") for text in typed) else context
+        if fold(str(argument.get("name"))) in map(fold, (*self.shared_rules, *self.grant.arguments)):
+            return None
+        try:
+            return self._checked(context, Check(caller, data, self.local, partial=True), None)
+        except Failure:
+            return None
+
+    def _checked(self, arguments: Json, check: Check, definition: Json | None) -> Json:
+        own, shared = self.grant.arguments, self.shared_rules
+        check.spelling(shared | own, arguments)
+        arguments = check.members(own, arguments)
+        applying = {name: rule for name, rule in shared.items() if self._applies(name, arguments, definition)}
+        return check.members(applying, arguments)
+
+    def _applies(self, name: str, arguments: Json, definition: Json | None) -> bool:
+        rule, own = self.shared_rules[name], self.grant.arguments.get(name)
+        if own and own.set and rule.set:
+            return False
+        if arguments.get(name) is not None:
+            return True
+        if not rule.sets and (not rule.needed or (own and own.optional)):
+            return False
+        if own or name in arguments:
+            return True
+        return rule.sets if definition is None else name in declared_arguments(definition)
+
+
+DEFAULT_DENY = Decision(rule="default deny", why="no entry matches")

@@ -1,0 +1,81 @@
+"""`under`: whether a path lies within a folder, however its receiver reads it."""
+
+import os
+import posixpath
+import re
+import unicodedata
+from urllib.parse import unquote
+
+from gateway.policy.patterns import path_matcher
+
+MAX_PATH_LENGTH = 4096
+MAX_PATH_DEPTH = 64
+
+CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_PADDING = " \t\r\n\"'\ufeff\u1680\u2028\u2029"
+_OUTSIDE = "is outside the folders that the policy allows"
+
+
+def loosely(text: str) -> str:
+    """As the most lenient receiver would read it: decoded twice, without case, trimmed, `\\` as `/`."""
+    text = unicodedata.normalize("NFKC", unquote(unquote(text))).casefold().replace("\\", "/")
+    return "/".join(segment.strip(_PADDING) for segment in text.split("/"))
+
+
+def climbs(loose: str) -> bool:
+    """Whether a segment is `.` or `..`, also with the `;parameters` that some servers drop."""
+    return any(segment.partition(";")[0] in (".", "..") for segment in re.split(r"[/?#=]", loose))
+
+
+def checked_path(path: str, roots: list[str], exceptions: list[str], local: bool) -> str:
+    """The path to send on: without `..`, which after a symlink has two meanings. Raises ValueError."""
+    if not path.startswith("/"):
+        raise ValueError("must be an absolute path, with no ~")
+    if len(path) > MAX_PATH_LENGTH or path.count("/") > MAX_PATH_DEPTH:
+        raise ValueError("is too long a path")
+    normal = _normal(path)
+    loose = loosely(normal)
+    if CONTROL.search(path + loose) or climbs(loose) or normal != normal.rstrip():
+        raise ValueError("is a path that could be read in two ways; write it plainly")
+    _check_within(normal, [_normal(root) for root in roots], exceptions)
+    if local:
+        # An exception that is spelt from a root holds under that root's real name too.
+        real_roots = [os.path.realpath(root) for root in roots]
+        real_exceptions = [os.path.realpath(text) for text in exceptions if text.startswith("/")]
+        _check_within(_real(normal), real_roots, exceptions + real_exceptions)
+    return normal + "/" if path.endswith("/") and normal != "/" else normal
+
+
+def _normal(path: str) -> str:
+    return posixpath.normpath("/" + path.lstrip("/"))
+
+
+def _check_within(path: str, roots: list[str], exceptions: list[str]) -> None:
+    if not any(f"{path}/".startswith(root.rstrip("/") + "/") for root in roots):
+        raise ValueError(_OUTSIDE)
+    if exceptions:
+        readings = {path.casefold() + "/", _normal(loosely(path)) + "/"}
+        if any(path_matcher(loosely(text))(reading) for text in exceptions for reading in readings):
+            raise ValueError("is a path that the policy excludes")
+
+
+def _real(path: str) -> str:
+    try:
+        try:
+            return os.path.realpath(path, strict=True)
+        except FileNotFoundError as missing:
+            if _has_twin(missing.filename):
+                raise ValueError("differs from an existing name only in its Unicode form") from None
+            return os.path.realpath(path)
+    except OSError:
+        raise ValueError("is a path that cannot be followed") from None
+
+
+def _has_twin(missing: str) -> bool:
+    """The reference filesystem server takes such a twin, which may be a symlink, for a missing name."""
+    folder, name = os.path.split(missing)
+    # These three are the only ASCII characters that another character normalises to.
+    if name.isascii() and not set(name) & set("K;`"):
+        return False
+    wanted = unicodedata.normalize("NFC", name)
+    return any(unicodedata.normalize("NFC", entry) == wanted for entry in os.listdir(folder))

@@ -1,0 +1,79 @@
+"""Resource URIs: one spelling to match them in, and none that has two meanings."""
+
+import re
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from gateway.policy.hosts import DEFAULT_PORTS
+from gateway.policy.paths import CONTROL, climbs, loosely
+
+MAX_URI_LENGTH = 8192
+
+_PARTS = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*):)?(?://([^/?#]*))?([^?#]*)(.*)", re.DOTALL)
+_STRUCTURAL_ESCAPE = re.compile(r"(%(?:2[35AFaf]|3[Ff]|5[Cc]|7[BDbd]))")
+
+
+class Uri(NamedTuple):
+    sent: str
+    """As the client wrote it, less its `.` and `..` segments."""
+    normal: str
+    """What an entry must match to allow it."""
+    readings: frozenset[str]
+    """What a lenient backend might take it for. An entry that matches one of these may still refuse it."""
+
+
+def read_uri(text: str) -> Uri | None:
+    """None if it is ambiguous."""
+    if len(text) > MAX_URI_LENGTH or CONTROL.search(text) or "\\" in text or text != text.strip():
+        return None
+    scheme, authority, path, rest = _split(text)
+    if scheme.lower() in DEFAULT_PORTS and (not authority or "@" in authority or "%" in authority):
+        return None
+    if path.startswith("/"):
+        resolved = _without_dots(path)
+        if resolved is None:
+            return None
+        text = text[: len(text) - len(path + rest)] + resolved + rest
+    try:
+        normal = normalised(text)
+    except UnicodeError:
+        return None
+    loose, bare = loosely(normal), loosely(normalised(text.removesuffix(rest))).rstrip("/")
+    # After an empty segment, the rest is an absolute path to a backend that joins it to a folder.
+    doubled = "//" in bare.replace("://", ":")
+    if doubled or climbs(loose.replace(":", "/")) or CONTROL.search(loose.replace("\n", "")):
+        return None
+    return Uri(text, normal, frozenset({loose, bare, bare + "/"}))
+
+
+def normalised(text: str) -> str:
+    """Only what RFC 3986 and the scheme hold to be the same resource. Also used on patterns."""
+    scheme, authority, path, rest = _split(text)
+    scheme = scheme.lower()
+    if scheme in DEFAULT_PORTS and authority:
+        authority = authority.lower().removesuffix(f":{DEFAULT_PORTS[scheme]}").removesuffix(".")
+        path = path or ("" if authority.endswith("*") else "/")
+    elif scheme == "file" and path.startswith("/") and (authority or "").lower() in ("", "localhost"):
+        authority = ""
+    pieces = _STRUCTURAL_ESCAPE.split(("" if authority is None else f"//{authority}") + path + rest)
+    decoded = (piece.upper() if n % 2 else unquote(piece, errors="strict") for n, piece in enumerate(pieces))
+    return (f"{scheme}:" if scheme else "") + "".join(decoded)
+
+
+def _split(text: str) -> tuple[str, str | None, str, str]:
+    parts = _PARTS.fullmatch(text)
+    assert parts
+    return parts[1] or "", parts[2], parts[3], parts[4]
+
+
+def _without_dots(path: str) -> str | None:
+    kept: list[str] = []
+    segments = path.split("/")[1:]
+    for segment in segments:
+        if segment == "..":
+            if not kept:
+                return None
+            kept.pop()
+        elif segment != ".":
+            kept.append(segment)
+    return "/" + "/".join(kept + [""] * (segments[-1] in (".", "..")))
