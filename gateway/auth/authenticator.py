@@ -146,6 +146,9 @@ class Authenticator:
             raise InvalidToken(f"a token has up to {MAX_TOKEN_LENGTH} ASCII characters, and no spaces")
         if signed := parse(token):
             return await self._validate_signed(signed)
+        # It may be another issuer's, so the provider is not shown it.
+        if token.startswith("eyJ") and token.count(".") == 2:
+            raise InvalidToken("a damaged JWT: cut short, or with a header or claims that cannot be read")
         if self._introspector is None:
             raise InvalidToken("not a JWT, and no issuer has `introspection` for opaque tokens")
         return await self._introspector.principal(

@@ -114,10 +114,13 @@ class Broker:
 
     async def _exchange(self, auth: Exchange, caller: Principal, token: str) -> tuple[str, float]:
         if not token:
-            raise ValueError("this backend exchanges the caller's token, and the command line has none")
+            message = (
+                "This backend needs a signed-in user's token to exchange, and the command line has none."
+            )
+            raise Failure("backend_credential", message)
         issuer = auth.issuer_among(self._settings.issuers)
-        if caller.issuer != issuer.issuer:
-            raise ProviderRefusal(f"only tokens of {issuer.issuer} are exchanged, not of {caller.issuer}")
+        if issuer is None or caller.issuer != issuer.issuer:
+            raise ProviderRefusal(f"tokens of {caller.issuer} are not exchanged for this backend")
         if isinstance(auth, OnBehalfOf):
             grant = "urn:ietf:params:oauth:grant-type:jwt-bearer"
             form = {"assertion": token, "requested_token_use": "on_behalf_of"}

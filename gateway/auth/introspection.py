@@ -85,4 +85,7 @@ class Introspector:
             raise InvalidToken(f"{self._issuer} says that the token is not active")
         if claims.get("iss", self._issuer) != self._issuer:
             raise InvalidToken(f"issuer found: {shown(claims['iss'])}; issuer expected: '{self._issuer}'")
-        return self._rules.principal(claims, fingerprint)
+        # Some providers use the token itself as its id, and ids are written to the audit log.
+        return self._rules.principal(
+            {name: value for name, value in claims.items() if value != token}, fingerprint
+        )

@@ -18,6 +18,14 @@ class _Keys(Versioned, frozen=True, kw_only=True):
     keys: tuple[dict[str, str], ...] = ()
     """Private JWKs. The first signs; the others still verify."""
 
+    def __post_init__(self) -> None:
+        try:
+            for key in self.keys:
+                jwt.PyJWK(key, ALGORITHM)
+        except jwt.PyJWTError:
+            # Not its own text, which may quote the key.
+            raise ValueError("a key cannot be read") from None
+
 
 class KeyRing:
     """Each purpose has its own keys, so that what a backend is sent can never open the gateway."""

@@ -12,7 +12,7 @@ from gateway.auth.errors import ProviderError
 from gateway.auth.keyring import KeyRing
 from gateway.auth.provider import Provider
 from gateway.auth.signatures import Keys, Unverified, signing_keys
-from gateway.base.tasks import SingleFlight
+from gateway.base.tasks import spawn
 from gateway.config.issuers import IssuerSettings
 from gateway.protocol.messages import Json
 
@@ -66,24 +66,23 @@ class ProviderKeys(KeySet):
         self.trusted_until = 0
         self._settings = settings
         self._provider = provider
-        self._flight: SingleFlight[None] = SingleFlight()
-        self._fetching = False
+        self._fetching: asyncio.Task[None] | None = None
         self._next_demand = 0.0
         self._problem = ""
 
     async def keep_current(self) -> None:
         while True:
-            await self._flight.run(None, self._fetch)
+            await self._refresh()
             await asyncio.sleep(min(self._settings.key_refresh, RETRY_SECONDS if self._problem else math.inf))
 
     async def verify(self, token: Unverified) -> Json:
         if not self._has_key(token):
             now = time.monotonic()
-            if self._fetching:
-                await self._flight.run(None, self._fetch)
-            elif now >= self._next_demand:
-                self._next_demand = now + UNKNOWN_KEY_SECONDS
-                await self._flight.run(None, self._fetch)
+            if self._fetching or now >= self._next_demand:
+                if not self._fetching:
+                    self._next_demand = now + UNKNOWN_KEY_SECONDS
+                # Others wait for the same fetch, so this request's end must not cancel it.
+                await asyncio.shield(self._refresh())
             # While the provider is silent, a key that we do not know may be its new one.
             if not self._has_key(token) and (self._problem or time.monotonic() >= self.trusted_until):
                 raise ProviderError(f"the keys of {self._settings.issuer} are not at hand: {self._problem}")
@@ -92,8 +91,12 @@ class ProviderKeys(KeySet):
     def _has_key(self, token: Unverified) -> bool:
         return time.monotonic() < self.trusted_until and bool(token.candidates(self._keys))
 
+    def _refresh(self) -> asyncio.Task[None]:
+        self._fetching = self._fetching or spawn(self._fetch())
+        return self._fetching
+
     async def _fetch(self) -> None:
-        settings, self._fetching = self._settings, True
+        settings = self._settings
         try:
             url = settings.jwks_uri or await self._provider.endpoint(settings.issuer, "jwks_uri")
             jwks = await self._provider.get(url)
@@ -107,5 +110,5 @@ class ProviderKeys(KeySet):
                 log.warning("cannot fetch the keys of %s: %s", settings.issuer, error)
             self._problem = str(error)
         finally:
-            self._fetching = False
+            self._fetching = None
         _refreshes.labels(settings.issuer, "failed" if self._problem else "ok").inc()

@@ -36,12 +36,10 @@ class Exchange(Grant, frozen=True, kw_only=True):
 
     issuer: IssuerName | None = None
 
-    def issuer_among(self, issuers: tuple[IssuerSettings, ...]) -> IssuerSettings:
+    def issuer_among(self, issuers: tuple[IssuerSettings, ...]) -> IssuerSettings | None:
         """Where this client is registered. No other issuer is shown its secret."""
         found = [each for each in issuers if each.issuer != LOCAL and self.issuer in (None, each.issuer)]
-        if len(found) != 1:
-            raise ValueError("`auth.issuer` must name the provider, of `issuers`, that exchanges the tokens")
-        return found[0]
+        return found[0] if len(found) == 1 else None
 
 
 class TokenExchange(Exchange, frozen=True, kw_only=True, tag="token_exchange"):

@@ -1,0 +1,43 @@
+import pytest
+import yaml
+
+from gateway.auth.authenticator import Authenticator
+from gateway.config.settings import load_settings
+from gateway.store.memory import MemoryStore
+from tests.auth.issuer import URL, Issuer
+
+
+@pytest.fixture
+def issuer():
+    with Issuer() as server:
+        yield server
+
+
+@pytest.fixture
+def other_issuer():
+    with Issuer() as server:
+        yield server
+
+
+@pytest.fixture
+def configure(tmp_path):
+    def write(*issuers, **keys):
+        path = tmp_path / "gateway.yaml"
+        path.write_text(yaml.safe_dump({"url": URL, "issuers": list(issuers)} | keys))
+        return load_settings(path)
+
+    return write
+
+
+@pytest.fixture
+async def authenticate_with(configure):
+    started = []
+
+    async def start(*issuers, **keys):
+        started.append(Authenticator(configure(*issuers, **keys), MemoryStore()))
+        await started[-1].start()
+        return started[-1]
+
+    yield start
+    for authenticator in started:
+        await authenticator.close()

@@ -1,0 +1,87 @@
+import asyncio
+import datetime
+import inspect
+import ipaddress
+import ssl
+import time
+
+import pytest
+from click.testing import CliRunner
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from gateway.cli import main
+from gateway.protocol.errors import Refusal
+
+
+def bearer(token):
+    return f"Bearer {token}".encode()
+
+
+async def refusal(authenticator, token):
+    with pytest.raises(Refusal) as caught:
+        await authenticator.authenticate(bearer(token))
+    return caught.value
+
+
+async def status(authenticator, token):
+    try:
+        await authenticator.authenticate(bearer(token))
+    except Refusal as refused:
+        return refused.status
+    return 200
+
+
+async def until(probe, wanted=True):
+    deadline = time.monotonic() + 20
+    while True:
+        found = probe()
+        found = await found if inspect.isawaitable(found) else found
+        if found == wanted:
+            return
+        assert time.monotonic() < deadline, f"still {found!r}, not {wanted!r}"
+        await asyncio.sleep(0.02)
+
+
+def run(config, command, *arguments):
+    return CliRunner().invoke(main, [command, "-c", str(config), *arguments], catch_exceptions=False)
+
+
+class Authority:
+    """A private CA, and a certificate of its for 127.0.0.1 that serves servers and clients alike."""
+
+    def __init__(self, folder):
+        folder.mkdir()
+        self.ca, self.cert, self.key = (str(folder / name) for name in ("ca.pem", "cert.pem", "key.pem"))
+        root, leaf = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
+        signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+        address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+        pem = serialization.Encoding.PEM
+        ca = _certificate("root", root, root, x509.BasicConstraints(True, None), signs_certificates)
+        (folder / "ca.pem").write_bytes(ca.public_bytes(pem))
+        (folder / "cert.pem").write_bytes(_certificate("leaf", leaf, root, address).public_bytes(pem))
+        (folder / "key.pem").write_bytes(
+            leaf.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+        )
+
+    def server_context(self, verify_mode=ssl.CERT_NONE):
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=self.ca)
+        context.load_cert_chain(self.cert, self.key)
+        context.verify_mode = verify_mode
+        return context
+
+
+def _certificate(name, key, signer, *extensions):
+    now, day = datetime.datetime.now(datetime.UTC), datetime.timedelta(days=1)
+    root, subject = (x509.Name.from_rfc4514_string(f"CN={each}") for each in ("root", name))
+    builder = x509.CertificateBuilder(
+        root, subject, key.public_key(), x509.random_serial_number(), now - day, now + day
+    )
+    for extension in extensions:
+        builder = builder.add_extension(extension, critical=True)
+    builder = builder.add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
+    builder = builder.add_extension(
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()), False
+    )
+    return builder.sign(signer, hashes.SHA256())

@@ -1,0 +1,123 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from jwt.utils import base64url_decode, base64url_encode
+
+from gateway.auth.revocations import Revocation, RevocationFile
+from gateway.config.reader import ConfigError
+from tests.auth.helpers import refusal, run, status, until
+
+SAMPLE = """{
+  "version": 1,
+  "revoked": [
+    {"tenant": "acme", "user": "alice smith", "since": "2027-01-02T10:00:00Z"},
+    {"token_id": "t1", "since": "2027-01-03T10:00:00Z"}
+  ]
+}"""
+P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
+
+
+@pytest.fixture
+def revoke(tmp_path):
+    return lambda *arguments: run(tmp_path / "gateway.yaml", "revoke", *arguments)
+
+
+@pytest.fixture
+def file(tmp_path):
+    (tmp_path / "data").mkdir()
+    return tmp_path / "data/revocations.json"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "covered"),
+    [
+        ("--tenant acme", "abc"),
+        ("--tenant acme --user alice", "ab"),
+        ("--client cli", "acd"),
+        ("--tenant acme --client cli", "ac"),
+        ("--token-id b", "b"),
+    ],
+)
+async def test_a_revocation_covers_its_target_until_undone(
+    issuer, authenticate_with, revoke, arguments, covered
+):
+    auth = await authenticate_with(issuer.entry())
+    tokens = {
+        "a": issuer.token(jti="a", azp="cli"),
+        "b": issuer.token(jti="b", azp="web"),
+        "c": issuer.token(jti="c", azp="cli", sub="bob"),
+        "d": issuer.token(jti="d", azp="cli", org="globex"),
+    }
+    callers = {name: await auth.explain(token) for name, token in tokens.items()}
+    told = []
+    auth.on_revocation = lambda: told.append(
+        "".join(name for name in callers if auth.is_revoked(callers[name]))
+    )
+
+    assert revoke(*arguments.split()).stdout == f"Revoked: {arguments}\n"
+    await until(lambda: told, [covered])
+    for name, token in tokens.items():
+        assert await status(auth, token) == (401 if name in covered else 200)
+
+    assert revoke("--undo", *arguments.split()).exit_code == 0
+    await until(lambda: told, [covered, ""])
+    assert await status(auth, tokens[covered[0]]) == 200
+
+
+async def test_a_file_of_version_1_holds_from_the_first_request(issuer, authenticate_with, revoke, file):
+    file.write_text(SAMPLE)
+    auth = await authenticate_with(issuer.entry())
+    refused = await refusal(auth, issuer.token(sub="alice smith"))
+    assert (refused.reason, refused.message) == ("revoked", "The token is not valid.")
+    assert revoke("--list").stdout.splitlines() == [
+        "2027-01-02T10:00:00Z  --tenant acme --user 'alice smith'",
+        "2027-01-03T10:00:00Z  --token-id t1",
+    ]
+
+
+@pytest.mark.parametrize("damage", ["", SAMPLE[:-9], '{"version": 2}', SAMPLE.replace("token_id", "token")])
+async def test_a_damaged_file_lifts_nothing(issuer, authenticate_with, revoke, file, damage, caplog):
+    file.write_text(SAMPLE)
+    auth = await authenticate_with(issuer.entry())
+    file.write_text(damage)
+    await until(lambda: "revocations.json: is damaged" in caplog.text)
+    assert await status(auth, issuer.token(jti="t1")) == 401
+    assert revoke("--tenant", "acme").exit_code == 1
+    with pytest.raises(ConfigError, match="is damaged"):
+        await authenticate_with(issuer.entry())
+
+
+async def test_a_token_with_no_id_cannot_be_rewritten_to_escape(issuer, authenticate_with, revoke):
+    auth = await authenticate_with(issuer.entry())
+    token = issuer.token("ec")
+    signed, _, signature = token.rpartition(".")
+    raw = base64url_decode(signature)
+    mirrored = raw[:32] + (P256_ORDER - int.from_bytes(raw[32:])).to_bytes(32)
+    twin = f"{signed}.{base64url_encode(mirrored).decode()}"
+    assert await status(auth, twin) == 200
+    revoke("--token-id", (await auth.explain(token)).token_id)
+    await until(lambda: status(auth, twin), 401)
+
+
+def test_commands_that_run_at_once_lose_nothing(tmp_path):
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: RevocationFile(tmp_path).add(Revocation(tenant=f"t{n % 16}")), range(32)))
+    assert len(RevocationFile(tmp_path).entries()) == 16
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("", "name a tenant"),
+        ("--user alice", "belongs to a tenant"),
+        ("--tenant acme --user=", "cannot be empty"),
+        ("--undo --tenant acme", "no revocation with exactly --tenant acme"),
+        ("--list --tenant acme", "no other option"),
+    ],
+)
+def test_an_unclear_command_changes_nothing(configure, revoke, file, arguments, message):
+    configure({"issuer": "local"})
+    file.write_text(SAMPLE)
+    printed = revoke(*arguments.split())
+    assert printed.exit_code and message in printed.stderr
+    assert file.read_text() == SAMPLE
