@@ -18,6 +18,8 @@ _REFERENCE = re.compile(r"\$\$\{|\$\{((?:[^{}]|\{\w+\})*)\}|\{(tenant|user|data)
 _VARIABLE = re.compile(r"(?:env:)?([A-Za-z_]\w*)(?::-(.*))?", re.DOTALL)
 _UNSAFE = re.compile(r"^[.-]|[^A-Za-z0-9_.@-]")
 _secret_files: Cache[str, str] = Cache(20_000)
+secret_sources: set[tuple[Path, "Template"]] = set()
+"""The folder and path of every `${file:...}` met so far, to be kept from child processes."""
 
 
 class MissingSecret(Exception):
@@ -131,6 +133,7 @@ def _part(match: re.Match[str], folder: Path) -> Part:
         path = Template.parse(reference.removeprefix("file:"), folder)
         if "data" in path.names:
             raise ValueError("${file:...} cannot read from {data}, which a backend can write")
+        secret_sources.add((folder, path))
         if path.names:
             return Part("file", str(folder), path)
         try:

@@ -6,6 +6,7 @@ from typing import Literal
 import msgspec
 
 from gateway.base.principal import Principal
+from gateway.config.issuers import Scope
 from gateway.config.reader import KeyProblem, Section, Where
 from gateway.config.units import Duration, Rate, Size
 from gateway.policy.arguments import Check, declared_arguments, fold, hide_fixed
@@ -18,7 +19,7 @@ from gateway.protocol.messages import Json, object_at
 
 class Grant(Section, frozen=True, kw_only=True):
     where: Where = Where()
-    scopes: frozenset[str] = frozenset()
+    scopes: frozenset[Scope] = frozenset()
     """The caller needs all of them."""
     step_up: bool = False
     """List it without the scopes too, and answer a call with a challenge for them."""
@@ -45,10 +46,6 @@ class Grant(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if self.step_up and not self.scopes:
             raise KeyProblem("step_up", "needs `scopes` to ask for")
-        for scope in self.scopes:
-            # RFC 6749's scope-token: these go into a header.
-            if not scope or not all("!" <= letter <= "~" and letter not in '"\\' for letter in scope):
-                raise KeyProblem("scopes", f"{scope!r} is not one scope; write a list as [a, b]")
 
 
 class Decision(msgspec.Struct, frozen=True, kw_only=True):

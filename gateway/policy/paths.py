@@ -13,7 +13,7 @@ MAX_PATH_DEPTH = 64
 
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _PADDING = " \t\r\n\"'\ufeff\u1680\u2028\u2029"
-_OUTSIDE = "is outside the folders that the policy allows"
+_DOTS = re.compile(r"(?:^|[/?#=:])\.\.(?:$|[/?#;&])|/\.(?:$|[/?#;])")
 
 
 def loosely(text: str) -> str:
@@ -24,7 +24,7 @@ def loosely(text: str) -> str:
 
 def climbs(loose: str) -> bool:
     """Whether a segment is `.` or `..`, also with the `;parameters` that some servers drop."""
-    return any(segment.partition(";")[0] in (".", "..") for segment in re.split(r"[/?#=]", loose))
+    return bool(_DOTS.search(loose))
 
 
 def checked_path(path: str, roots: list[str], exceptions: list[str], local: bool) -> str:
@@ -52,7 +52,7 @@ def _normal(path: str) -> str:
 
 def _check_within(path: str, roots: list[str], exceptions: list[str]) -> None:
     if not any(f"{path}/".startswith(root.rstrip("/") + "/") for root in roots):
-        raise ValueError(_OUTSIDE)
+        raise ValueError("is outside the folders that the policy allows")
     if exceptions:
         readings = {path.casefold() + "/", _normal(loosely(path)) + "/"}
         if any(path_matcher(loosely(text))(reading) for text in exceptions for reading in readings):

@@ -105,6 +105,9 @@ class Policies:
     def pinned(self, backend: str, tool: Json) -> bool:
         return self.lock is None or (backend, fingerprint(tool)) in self._pinned
 
+    def pinned_tools(self, backend: str) -> list[Json]:
+        return self.lock.backends[backend].tools if self.lock and backend in self.lock.backends else []
+
     def pinned_instructions(self, backend: str, text: str) -> bool:
         if self.lock is None or not text:
             return True

@@ -10,7 +10,9 @@ from gateway.policy.paths import CONTROL, climbs, loosely
 MAX_URI_LENGTH = 8192
 
 _PARTS = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*):)?(?://([^/?#]*))?([^?#]*)(.*)", re.DOTALL)
-_STRUCTURAL_ESCAPE = re.compile(r"(%(?:2[35AFaf]|3[Ff]|5[Cc]|7[BDbd]))")
+# Escapes that stay: decoded, they would end a part of the URI, or read as * or {}.
+_KEPT_IN_PATH = re.compile(r"(%(?:2[35AF]|3F|5C|7[BD]))", re.IGNORECASE)
+_KEPT_IN_QUERY = re.compile(r"(%(?:2[356ABF]|3[BDF]|5C|7[BD]))", re.IGNORECASE)
 
 
 class Uri(NamedTuple):
@@ -41,7 +43,7 @@ def read_uri(text: str) -> Uri | None:
     loose, bare = loosely(normal), loosely(normalised(text.removesuffix(rest))).rstrip("/")
     # After an empty segment, the rest is an absolute path to a backend that joins it to a folder.
     doubled = "//" in bare.replace("://", ":")
-    if doubled or climbs(loose.replace(":", "/")) or CONTROL.search(loose.replace("\n", "")):
+    if doubled or climbs(loose) or CONTROL.search(loose.replace("\n", "")):
         return None
     return Uri(text, normal, frozenset({loose, bare, bare + "/"}))
 
@@ -55,9 +57,13 @@ def normalised(text: str) -> str:
         path = path or ("" if authority.endswith("*") else "/")
     elif scheme == "file" and path.startswith("/") and (authority or "").lower() in ("", "localhost"):
         authority = ""
-    pieces = _STRUCTURAL_ESCAPE.split(("" if authority is None else f"//{authority}") + path + rest)
-    decoded = (piece.upper() if n % 2 else unquote(piece, errors="strict") for n, piece in enumerate(pieces))
-    return (f"{scheme}:" if scheme else "") + "".join(decoded)
+    place = _decoded(("" if authority is None else f"//{authority}") + path, _KEPT_IN_PATH)
+    return (f"{scheme}:" if scheme else "") + place + _decoded(rest, _KEPT_IN_QUERY)
+
+
+def _decoded(text: str, kept: re.Pattern[str]) -> str:
+    pieces = enumerate(kept.split(text))
+    return "".join(piece.upper() if n % 2 else unquote(piece, errors="strict") for n, piece in pieces)
 
 
 def _split(text: str) -> tuple[str, str | None, str, str]:

@@ -1,0 +1,136 @@
+"""`mcp-gateway check`."""
+
+import asyncio
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from gateway.cli.live import Surveys, ask_backends, cause, printable, user_option
+from gateway.cli.options import config_option
+from gateway.config.issuers import LOCAL, Name
+from gateway.config.reader import nearest, read_file
+from gateway.config.settings import Settings, load_settings
+from gateway.config.template import MissingSecret
+from gateway.policy.document import Kind
+from gateway.policy.policies import Policies, Policy
+from gateway.policy.review import Finding, review, review_live
+from gateway.policy.trial import failure_of, question_of, trial
+from gateway.protocol.errors import RpcError
+from gateway.protocol.messages import Json
+from gateway.protocol.names import default_prefix, public_name
+
+
+@click.command()
+@config_option
+@click.option("--live", is_flag=True, help="Also ask the backends and the issuers.")
+@click.option("--tenant", type=Name.parse, metavar="NAME", help="The tenant to ask the backends as.")
+@user_option
+@click.option("--strict", is_flag=True, help="Fail on warnings too.")
+def command(config: Path, live: bool, tenant: str | None, user: str, strict: bool) -> None:
+    """Validate the config and the policies, and run the policies' tests."""
+    settings = load_settings(config)
+    policies = Policies.load(settings)
+    surveys = ask_backends(settings, tenant, user) if live else {}
+    findings = [*_files(settings, policies), *_backends(settings, policies, surveys)]
+    if live:
+        findings += asyncio.run(_issuers(settings))
+    for backend, policy in policies.by_backend.items():
+        found, listed = surveys.get(backend), dict[Kind, list[Json]]()
+        findings += review(policy, settings)
+        if found and not isinstance(found, RpcError):
+            listed = {"tools": found.tools, "prompts": found.prompts}
+            findings += review_live(policy, listed | {"resources": found.resources + found.templates})
+        findings += _failed_tests(backend, policy, policies, settings, listed)
+    for level, where, text in findings:
+        click.echo(printable(f"{where}: {level}: {text}".removeprefix(f"{Path.cwd()}/")))
+    errors = sum(finding.level == "error" for finding in findings)
+    counts = {
+        "backend": len(settings.backends),
+        "test": sum(len(policy.document.tests) for policy in policies.by_backend.values()),
+        "error": errors,
+        "warning": len(findings) - errors,
+    }
+    failed = errors or (strict and findings)
+    summary = ", ".join(f"{count} {noun}{'s' * (count != 1)}" for noun, count in counts.items())
+    click.echo(f"{'Failed' if failed else 'OK'}: {summary}.")
+    raise SystemExit(1 if failed else 0)
+
+
+def _files(settings: Settings, policies: Policies) -> Iterator[Finding]:
+    written = read_file(settings.file, Settings).backends if policies.strays else {}
+    for path, name in policies.strays.items():
+        if name in written:
+            yield Finding("warning", str(path), f"is not in force: the backend {name!r} is disabled")
+        else:
+            hint = nearest(name, written) if written else ""
+            yield Finding("error", str(path), f"is not in force: the config has no backend {name!r}{hint}")
+    for name in settings.backends:
+        if name not in policies.by_backend:
+            yield Finding("warning", str(settings.policies), f"no file is for {name!r}, so it allows nothing")
+
+
+def _failed_tests(
+    backend: str, policy: Policy, policies: Policies, settings: Settings, listed: dict[Kind, list[Json]]
+) -> Iterator[Finding]:
+    for case in policy.document.tests:
+        try:
+            question = question_of(case, backend, settings)
+            outcome = trial(question, policies, settings, listed.get(question.kind))
+            if failure := failure_of(case, question, outcome, settings):
+                yield Finding("error", case.where, f"test of {case.name or question.name} failed: {failure}")
+        except MissingSecret as missing:
+            yield Finding("error", case.where, f"the test cannot read {missing}")
+
+
+def _backends(settings: Settings, policies: Policies, surveys: Surveys) -> Iterator[Finding]:
+    owners: dict[tuple[str, str], str] = {}
+    for name, backend in settings.backends.items():
+        found, policy = surveys.get(name), policies.by_backend.get(name)
+        if isinstance(found, RpcError):
+            yield Finding("error", f"backend {name}", f"cannot be asked: {cause(found)}")
+        elif found and policy:
+            if not policies.pinned_instructions(name, found.instructions):
+                yield Finding("error", f"backend {name}", "its instructions are withheld until `pin` is run")
+            prefix = default_prefix(name) if backend.prefix is None else backend.prefix
+            for kind, item in [
+                *(("tools", t) for t in found.tools),
+                *(("prompts", p) for p in found.prompts),
+            ]:
+                entry, public = policy.names[kind].find(item["name"]), public_name(prefix, item["name"])
+                if not entry or not entry.grants:
+                    continue
+                if kind == "tools" and not policies.pinned(name, item):
+                    yield Finding(
+                        "error", f"backend {name}", f"{item['name']} is withheld until `pin` is run"
+                    )
+                if (first := owners.setdefault((kind, public), name)) != name:
+                    yield Finding(
+                        "error", f"backend {name}", f"{first} has the name {public} too; set a `prefix`"
+                    )
+
+
+async def _issuers(settings: Settings) -> list[Finding]:
+    from gateway.auth.errors import ProviderError
+    from gateway.auth.provider import Provider
+    from gateway.auth.signatures import signing_keys
+
+    findings = []
+    for entry in (entry for entry in settings.issuers if entry.issuer != LOCAL):
+        provider = Provider(entry.ca)
+        try:
+            if entry.introspection:
+                url = entry.introspection.endpoint or await provider.endpoint(
+                    entry.issuer, "introspection_endpoint"
+                )
+                await provider.post(url, entry.introspection, {"token": "mcp-gateway-check"})
+            else:
+                url = entry.jwks_uri or await provider.endpoint(entry.issuer, "jwks_uri")
+                jwks = await provider.get(url)
+                if type(jwks.get("keys")) is not list or not signing_keys(jwks):
+                    raise ProviderError(f"{url} holds no key that can verify a token")
+        except ProviderError as error:
+            findings.append(Finding("error", f"issuer {entry.issuer}", str(error)))
+        finally:
+            await provider.close()
+    return findings
