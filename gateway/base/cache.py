@@ -31,6 +31,10 @@ class Cache(Generic[K, V]):
             entries.popitem(last=False)
         entries[key] = (now + seconds, value)
 
+    def values(self) -> list[V]:
+        now = time.monotonic()
+        return [value for expiry, value in self._entries.values() if expiry > now]
+
     def discard(self, key: K) -> None:
         self._entries.pop(key, None)
 

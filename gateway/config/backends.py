@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal
 from urllib.parse import urlsplit
 
 from gateway.base.principal import Principal
@@ -11,8 +11,8 @@ from gateway.config.reader import KeyProblem, Section
 from gateway.config.sandbox import SandboxSettings
 from gateway.config.template import Template
 from gateway.config.units import Count, Duration, Rate
+from gateway.protocol.mirrors import HEADER_NAME
 
-HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _OUR_HEADERS = re.compile(r"mcp-.*|accept(-encoding)?|content-(type|length)|transfer-encoding", re.IGNORECASE)
 _ALLOWED_NAMES = {
     "session": {"tenant", "user", "data"},
@@ -20,14 +20,6 @@ _ALLOWED_NAMES = {
     "tenant": {"tenant", "data"},
     "shared": {"data"},
 }
-
-
-class BackendName(str):
-    @classmethod
-    def parse(cls, text: str) -> Self:
-        if not re.fullmatch(r"[^\x00-\x1f\x7f]{1,64}", text):
-            raise ValueError("a backend's name has 1 to 64 printable characters")
-        return cls(text)
 
 
 class TlsSettings(Section, frozen=True, kw_only=True):
@@ -97,6 +89,8 @@ class BackendSettings(Section, frozen=True, kw_only=True):
         for name in self.headers:
             if not HEADER_NAME.fullmatch(name) or _OUR_HEADERS.fullmatch(name):
                 raise KeyProblem("headers", f"{name!r} is not a header that can be set")
+            if self.auth and name.lower() == self.auth.header.lower():
+                raise KeyProblem("headers", f"{name!r} is already set by `auth`")
 
     @property
     def one_user(self) -> bool:

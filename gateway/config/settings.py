@@ -4,7 +4,8 @@ from pathlib import Path
 
 import msgspec
 
-from gateway.config.backends import BackendName, BackendSettings
+from gateway.config.backends import BackendSettings
+from gateway.config.credentials import Exchange
 from gateway.config.issuers import IssuerSettings, check_issuers
 from gateway.config.reader import KeyProblem, Section, Where, read_file
 from gateway.config.units import Address, Count, Duration, Rate, Size
@@ -71,6 +72,10 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     drain: Duration = Duration(25)
 
 
+class MetricsSettings(Section, frozen=True, kw_only=True):
+    by_tenant: bool = False
+
+
 class Settings(Section, frozen=True, kw_only=True):
     where: Where = Where()
     url: SecureUrl
@@ -84,9 +89,10 @@ class Settings(Section, frozen=True, kw_only=True):
     """The first seals; the others still open."""
     issuers: tuple[IssuerSettings, ...]
     server: ServerSettings = ServerSettings()
+    metrics: MetricsSettings = MetricsSettings()
     limits: Limits = Limits()
     tenants: dict[str, TenantSettings] = {}  # noqa: RUF012 (msgspec makes a new one each time)
-    backends: dict[BackendName, BackendSettings] = {}  # noqa: RUF012
+    backends: dict[str, BackendSettings] = {}  # noqa: RUF012
 
     def __post_init__(self) -> None:
         if "?" in self.url:
@@ -100,8 +106,13 @@ class Settings(Section, frozen=True, kw_only=True):
         except ValueError as problem:
             raise KeyProblem("issuers", str(problem)) from None
         for name, backend in self.backends.items():
+            if not (name.isprintable() and 0 < len(name) <= 64):
+                raise KeyProblem("backends", f"{name!r}: a name has 1 to 64 printable characters")
             if len(self.issuers) > 1 and "user" in backend.names and "tenant" not in backend.names:
                 message = f"{name} uses {{user}} without {{tenant}}, but two issuers may each have that user"
+                raise KeyProblem("backends", message)
+            if isinstance(backend.auth, Exchange) and not backend.auth.issuer_among(self.issuers):
+                message = f"{name}: `auth.issuer` must name the provider, of `issuers`, that exchanges tokens"
                 raise KeyProblem("backends", message)
 
     @property

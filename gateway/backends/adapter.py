@@ -1,0 +1,58 @@
+"""What the adapters of both eras have in common."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from gateway.backends.call import Call, Owner
+from gateway.backends.peer import Exchange, Peer
+from gateway.protocol.messages import ACKNOWLEDGED, LOG_LEVELS, Json, notification, object_at
+
+E = TypeVar("E", bound=Exchange)
+
+
+class Adapter:
+    """Serves modern calls from a backend that is ready for them."""
+
+    era: str
+
+    def __init__(self, peer: Peer, greeting: Json) -> None:
+        self.peer = peer
+        self.capabilities = object_at(greeting, "capabilities")
+        instructions = greeting.get("instructions")
+        self.instructions = instructions if isinstance(instructions, str) else ""
+        self.owner = Owner()
+        self.on_change: Callable[[str], None] = lambda kind: None
+        """Told which of tools, prompts and resources has changed."""
+
+    async def begin(self, call: Call) -> None:
+        """The last step of an instance's start."""
+
+    async def call(self, call: Call) -> Json:
+        raise NotImplementedError
+
+    def has_work(self) -> bool:
+        """Whether stopping the instance would lose something, though no request waits for it."""
+        raise NotImplementedError
+
+    def describe(self) -> Json:
+        return {"capabilities": self.capabilities, "instructions": self.instructions}
+
+    async def stay(self, exchange: Exchange) -> Json:
+        """Acknowledges a subscription that needs no request of its own, and lasts until it is ended."""
+        try:
+            exchange.call.notify(notification(ACKNOWLEDGED, exchange.call.params))
+            if exchange.outcome is None:
+                await exchange.woken()
+        finally:
+            self.peer.cancel(exchange)
+        return {}
+
+    def unambiguous(self, calls: list[E]) -> list[E]:
+        """A message that names no call may go to one of these: none, unless all have the same reader."""
+        readers = {(exchange.call.caller.key, exchange.call.caller.client) for exchange in calls}
+        return calls if self.owner.user and len(readers) == 1 else []
+
+
+def wants_log(call: Call, params: Json) -> bool:
+    level = params.get("level")
+    return bool(call.log_level) and level in LOG_LEVELS[LOG_LEVELS.index(call.log_level) :]

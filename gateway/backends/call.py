@@ -1,0 +1,58 @@
+"""What the backend layer is given. A client's token and headers are not among it."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import msgspec
+
+from gateway import __version__
+from gateway.base.principal import Principal
+from gateway.config.settings import Limits
+from gateway.protocol.messages import Json
+
+IDENTITY = {"name": "mcp-hardened-gateway", "version": __version__}
+
+ABANDON = "gateway/abandon"
+"""The method of a call that gives up a parked one."""
+SPARE = "spare"
+
+
+class Owner(NamedTuple):
+    """Who shares an instance. A field is empty where the instance is shared more widely."""
+
+    tenant: str = ""
+    user: str = ""
+    session: str = ""
+
+    @property
+    def is_spare(self) -> bool:
+        """A spare serves no user, so what it lists may be shown to its whole tenant."""
+        return self.session == SPARE
+
+
+def ignore(message: Json) -> bool:
+    return False
+
+
+class Call(msgspec.Struct):
+    """One modern request: answered by any number of notifications, then one result."""
+
+    owner: Owner
+    caller: Principal
+    method: str
+    params: Json
+    """Its `_meta` holds none of the per-request protocol fields: those are below."""
+    limits: Limits
+    credentials: dict[str, str]
+    """Headers that carry the gateway's own credential for this backend."""
+    capabilities: Json = {}
+    log_level: str | None = None
+    session: str = ""
+    mirrored: dict[str, str] | None = None
+    """The tool's `Mcp-Param-*` headers."""
+    notify: Callable[[Json], bool] = ignore
+    """Returns False once nobody listens."""
+
+    def then(self, method: str, params: Json) -> "Call":
+        """A request of the gateway's own, to the same instance."""
+        return Call(self.owner, self.caller, method, params, self.limits, self.credentials)

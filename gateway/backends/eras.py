@@ -1,0 +1,115 @@
+"""Connecting to a backend, and finding out which era it speaks."""
+
+import asyncio
+from collections.abc import Callable
+
+from gateway.backends.adapter import Adapter
+from gateway.backends.call import Call
+from gateway.backends.handshake import HandshakeAdapter, shake_hands
+from gateway.backends.modern import ModernAdapter, ask_modern
+from gateway.backends.parking import Parking
+from gateway.backends.peer import Peer
+from gateway.backends.transport import CredentialRefused, Transport, backend_down
+from gateway.base.tasks import spawn
+from gateway.config.backends import BackendSettings
+from gateway.protocol.errors import RpcError
+from gateway.protocol.messages import MODERN, Json
+
+PROBE_PATIENCE = 4
+"""Seconds of silence after which a second connection tries the handshake."""
+
+
+class Connector:
+    def __init__(
+        self,
+        settings: BackendSettings,
+        new_transport: Callable[[Call], Transport],
+        parking: Parking,
+        to_session: Callable[[str, Json], None],
+    ) -> None:
+        self._settings = settings
+        self._configured = "legacy" if settings.type == "sse" else settings.era
+        self.era: str = self._configured
+        self._new_transport = new_transport
+        self._parking = parking
+        self._to_session = to_session
+
+    async def connect(self, call: Call) -> Adapter:
+        peers: list[Peer] = []
+        adapter = None
+        try:
+            greeted = await self._greet(call, peers)
+            await greeted.begin(call)
+            adapter, self.era = greeted, greeted.era
+            return adapter
+        finally:
+            for peer in peers:
+                if not adapter or peer is not adapter.peer:
+                    spawn(peer.close())
+
+    async def _greet(self, call: Call, peers: list[Peer]) -> Adapter:
+        peer = await self._open(call, peers)
+        if self.era == "auto":
+            return await self._detect(peer, call, peers)
+        try:
+            return await (self._as_modern if self.era == "modern" else self._as_legacy)(peer, call)
+        except CredentialRefused:
+            raise
+        except RpcError:
+            if self._configured != "auto":
+                raise
+        # It may have been replaced by a server of the other era.
+        return await self._detect(await self._open(call, peers), call, peers)
+
+    async def _open(self, call: Call, peers: list[Peer]) -> Peer:
+        peer = Peer(self._new_transport(call))
+        peers.append(peer)
+        await peer.transport.open(peer)
+        return peer
+
+    async def _detect(self, peer: Peer, call: Call, peers: list[Peer]) -> Adapter:
+        """Silence may be a slow start or a legacy server that ignores the probe, so it decides nothing:
+        the probe keeps waiting while a second connection tries the handshake."""
+
+        async def probe() -> Adapter:
+            try:
+                return await self._as_modern(peer, call)
+            except CredentialRefused:
+                raise
+            except RpcError:
+                return await self._as_legacy(peer, call)
+
+        async def handshake() -> Adapter:
+            return await self._as_legacy(await self._open(call, peers), call)
+
+        attempts = [asyncio.create_task(probe())]
+        try:
+            await asyncio.wait(attempts, timeout=PROBE_PATIENCE)
+            # Over HTTP a failed probe leaves nothing behind that a new connection would mend.
+            if not attempts[0].done() or (attempts[0].exception() and self._settings.command):
+                attempts.append(asyncio.create_task(handshake()))
+            for attempt in asyncio.as_completed(attempts):
+                try:
+                    return await attempt
+                except RpcError as error:
+                    failure = error
+            raise failure
+        finally:
+            for attempt in attempts:
+                attempt.cancel()
+            await asyncio.gather(*attempts, return_exceptions=True)
+
+    async def _as_modern(self, peer: Peer, call: Call) -> Adapter:
+        greeting = await ask_modern(peer, call.then("server/discover", {}))
+        versions = greeting.get("supportedVersions")
+        if not isinstance(versions, list) or MODERN not in versions:
+            raise backend_down(f"it does not speak {MODERN}")
+        return ModernAdapter(peer, greeting)
+
+    async def _as_legacy(self, peer: Peer, call: Call) -> Adapter:
+        relay = self._settings.relay
+        if not self._settings.one_user:
+            # Where a question names no call it could be any user's, and roots are kept for the whole session.
+            relay = relay - {"roots"} if peer.transport.has_call_streams else frozenset()
+        greeting = await shake_hands(peer, call, relay)
+        return HandshakeAdapter(peer, greeting, relay, self._parking, self._to_session)

@@ -1,0 +1,98 @@
+"""A legacy backend's calls while they wait for the user."""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+from collections.abc import Callable
+
+from gateway.backends.call import Call
+from gateway.backends.peer import Exchange
+from gateway.base.timers import Bucket, timers
+from gateway.protocol.errors import RpcError
+from gateway.protocol.messages import Json, encode, notification
+from gateway.protocol.questions import WITHDRAWN
+from gateway.telemetry.metrics import PARKED_CALLS
+
+GATHER_SECONDS = 0.05
+"""Questions that follow each other this closely share one result."""
+MAX_BACKLOG = 64
+MAX_BACKLOG_LINE = 16 * 2**10
+
+
+class Conversation(Exchange):
+    """A call during which the backend may ask. It can outlast the request that began it."""
+
+    __slots__ = ("asked", "backlog", "guessed", "parked", "questions", "resumed_at")
+
+    def __init__(self, call: Call) -> None:
+        super().__init__(call)
+        self.questions: dict[str, Json] = {}
+        """The backend's unanswered requests, by the key that the client sees."""
+        self.asked = 0
+        self.guessed = False
+        """Whether a question that named no call was put on this one, while others were open."""
+        self.parked = False
+        self.backlog: deque[Json] | None = None
+        self.resumed_at = time.monotonic()
+
+    def add(self, question: Json) -> None:
+        if not self.questions:
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, self.wake)
+        self.asked += 1
+        self.questions[f"question_{self.asked}"] = question
+
+    def withdraw(self, key: str) -> None:
+        del self.questions[key]
+        self.call.notify(notification(WITHDRAWN, {"key": key}))
+
+    def settle(self, outcome: Json | RpcError) -> None:
+        super().settle(outcome)
+        if self.parked and not self.guessed:
+            for key in self.questions:
+                self.call.notify(notification(WITHDRAWN, {"key": key}))
+
+    def notify(self, message: Json) -> None:
+        if not self.call.notify(message) and self.parked and len(encode(message)) <= MAX_BACKLOG_LINE:
+            self.backlog = self.backlog or deque(maxlen=MAX_BACKLOG)
+            self.backlog.append(message)
+
+    def resume(self, call: Call) -> None:
+        self.call, self.resumed_at = call, time.monotonic()
+        while self.backlog:
+            call.notify(self.backlog.popleft())
+
+
+class Parking:
+    """One for all backends, since the cap is on what a user has parked anywhere."""
+
+    def __init__(self) -> None:
+        self._by_user: dict[str, dict[str, tuple[Conversation, Callable[[], None], Bucket]]] = {}
+
+    def park(self, conversation: Conversation, give_up: Callable[[Conversation], None]) -> str:
+        """Returns the ticket that resumes it, once."""
+        call, ticket = conversation.call, secrets.token_urlsafe(12)
+
+        def expire() -> None:
+            if self.take(call.caller.key, ticket):
+                give_up(conversation)
+
+        while len(parked := self._by_user.get(call.caller.key, {})) >= call.limits.user_parked:
+            next(iter(parked.values()))[1]()
+        entry = (conversation, expire, timers.after(call.limits.input_timeout, expire))
+        self._by_user.setdefault(call.caller.key, {})[ticket] = entry
+        conversation.parked = True
+        PARKED_CALLS.inc()
+        return ticket
+
+    def take(self, user: str, ticket: str) -> Conversation | None:
+        parked = self._by_user.get(user, {})
+        if ticket not in parked:
+            return None
+        conversation, expire, timer = parked.pop(ticket)
+        timer.pop(expire, None)
+        if not parked:
+            del self._by_user[user]
+        conversation.parked = False
+        PARKED_CALLS.dec()
+        return conversation

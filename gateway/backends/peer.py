@@ -1,0 +1,186 @@
+"""JSON-RPC with one backend. Ids and progress tokens are ours, so two clients' never meet."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from gateway.backends.call import Call
+from gateway.backends.transport import Transport, backend_down, bad_reply
+from gateway.protocol.errors import METHOD_NOT_FOUND, Failure, RpcError
+from gateway.protocol.messages import LISTEN, Json, error_response, is_id, notification, object_at
+
+MAX_OPEN = 16_384
+"""Requests and subscriptions on one instance."""
+
+
+class Exchange:
+    """A request that the backend has not answered yet."""
+
+    __slots__ = ("_waiter", "call", "id", "outcome", "sent")
+
+    def __init__(self, call: Call) -> None:
+        self.id = 0
+        self.sent = False
+        self.call = call
+        self.outcome: Json | RpcError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+
+    def settle(self, outcome: Json | RpcError) -> None:
+        self.outcome = outcome
+        self.wake()
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def woken(self) -> asyncio.Future[None]:
+        self._waiter = asyncio.Future()
+        return self._waiter
+
+    def notify(self, message: Json) -> None:
+        self.call.notify(message)
+
+
+class Listener(Protocol):
+    """The adapter, which knows what a backend of its era may say unasked."""
+
+    def asked(self, message: Json, during: Exchange | None) -> None: ...
+
+    def told(self, method: str, params: Json, during: Exchange | None) -> None: ...
+
+
+class Peer:
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.open: dict[int, Exchange] = {}
+        self.listener: Listener | None = None
+        self.on_outdated: Callable[[], None] = lambda: None
+        self.on_closed: Callable[[Failure], None] = lambda failure: None
+        self.failure: Failure | None = None
+        self._last_id = 0
+
+    def hold(self, exchange: Exchange) -> None:
+        """Counts an exchange as open without sending anything."""
+        if self.failure:
+            raise backend_down(self.failure.detail)
+        if len(self.open) >= MAX_OPEN:
+            raise Failure("backend_busy", "The backend has too many open requests. Try again later.")
+        exchange.id = self._last_id = self._last_id + 1
+        self.open[exchange.id] = exchange
+        self.transport.credentials = exchange.call.credentials
+
+    def send(self, exchange: Exchange, params: Json, headers: dict[str, str]) -> None:
+        self.hold(exchange)
+        exchange.sent = True
+        meta = params.get("_meta")
+        if meta and "progressToken" in meta:
+            params = params | {"_meta": meta | {"progressToken": exchange.id}}
+        message = {"jsonrpc": "2.0", "id": exchange.id, "method": exchange.call.method, "params": params}
+        try:
+            self.transport.request(message, exchange.call, headers)
+        except Failure:
+            del self.open[exchange.id]
+            raise
+
+    async def ask(self, call: Call, params: Json, headers: dict[str, str]) -> Json:
+        exchange = Exchange(call)
+        self.send(exchange, params, headers)
+        try:
+            if exchange.outcome is None:
+                await exchange.woken()
+        except asyncio.CancelledError:
+            self.cancel(exchange)
+            raise
+        if isinstance(exchange.outcome, dict):
+            return exchange.outcome
+        assert exchange.outcome
+        raise exchange.outcome
+
+    def cancel(self, exchange: Exchange) -> None:
+        if self.open.pop(exchange.id, None) and exchange.sent:
+            self.transport.cancel(exchange.id)
+
+    def refuse(self, message: Json, reason: str, code: int = METHOD_NOT_FOUND) -> None:
+        self.transport.tell(error_response(message["id"], RpcError(code, reason)))
+
+    def received(self, message: Any, during: int | None = None) -> None:
+        if type(message) is list:
+            for member in message:
+                if type(member) is dict:
+                    self.received(member, during)
+        elif type(message) is not dict or message.get("jsonrpc") != "2.0":
+            return
+        elif "method" not in message:
+            self._answered(message, during)
+        elif type(message["method"]) is str:
+            exchange = self.open.get(during) if during else None
+            # What follows the answer on a call's own stream belongs to no other call.
+            if during is None or exchange:
+                self._unasked(message, exchange)
+
+    def _answered(self, message: Json, during: int | None) -> None:
+        request_id = message.get("id")
+        if type(request_id) is not int or during not in (None, request_id):
+            return
+        exchange = self.open.pop(request_id, None)
+        if exchange is None:
+            return
+        result, error = message.get("result"), message.get("error")
+        if type(result) is dict and error is None:
+            exchange.settle(result)
+        elif type(error) is dict and type(error.get("code")) is int:
+            exchange.settle(RpcError(error["code"], str(error.get("message", "")), error.get("data")))
+        else:
+            exchange.settle(bad_reply("a response with neither a result nor an error"))
+
+    def _unasked(self, message: Json, during: Exchange | None) -> None:
+        method, params = message["method"], object_at(message, "params")
+        if is_id(message.get("id")):
+            if method == "ping":
+                self.transport.tell({"jsonrpc": "2.0", "id": message["id"], "result": {}})
+            elif self.listener:
+                self.listener.asked(message, during)
+            else:
+                self.refuse(message, "No call is open.")
+        elif method == "notifications/progress":
+            self._progressed(params, during)
+        elif self.listener:
+            self.listener.told(method, params, during)
+
+    def _progressed(self, params: Json, during: Exchange | None) -> None:
+        token = params.get("progressToken")
+        exchange = self.open.get(token) if type(token) is int else None
+        if exchange and during in (None, exchange):
+            theirs = object_at(exchange.call.params, "_meta").get("progressToken")
+            if theirs is not None:
+                exchange.call.notify(
+                    notification("notifications/progress", params | {"progressToken": theirs})
+                )
+
+    def failed(self, request_id: int, failure: Failure) -> None:
+        if exchange := self.open.pop(request_id, None):
+            exchange.settle(failure)
+
+    def is_open(self, request_id: int) -> bool:
+        return request_id in self.open
+
+    def interrupted(self) -> None:
+        """Ends the subscriptions, whose holders then make them again."""
+        for exchange in [exchange for exchange in self.open.values() if exchange.call.method == LISTEN]:
+            self.cancel(exchange)
+            exchange.settle(backend_down("the subscription was interrupted"))
+
+    def outdated(self) -> None:
+        self.on_outdated()
+        self.interrupted()
+
+    def closed(self, failure: Failure) -> None:
+        if self.failure is None:
+            self.failure = failure
+            for request_id in list(self.open):
+                self.failed(request_id, Failure(failure.reason, failure.message, detail=failure.detail))
+            self.on_closed(failure)
+
+    async def close(self) -> None:
+        self.closed(backend_down("the instance was stopped"))
+        await self.transport.close()

@@ -1,0 +1,42 @@
+"""Makes the transport that a backend's settings call for."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from gateway.backends.call import Call
+from gateway.backends.stdio import ErrorLog, Stdio
+from gateway.backends.transport import Transport
+from gateway.base.principal import Principal
+from gateway.children.launcher import Launcher
+from gateway.config.settings import Settings
+
+if TYPE_CHECKING:
+    from gateway.backends.http_client import HttpClient
+
+
+class Wiring:
+    def __init__(
+        self, name: str, settings: Settings, redact: Callable[[Principal], Callable[[str], str]]
+    ) -> None:
+        self._name = name
+        self._settings = settings.backends[name]
+        self._max_size = settings.server.message_size
+        self._redact = redact
+        self._launcher = Launcher(name, settings) if self._settings.command else None
+        self._client: HttpClient | None = None
+
+    def transport(self, call: Call) -> Transport:
+        if self._launcher:
+            return Stdio(
+                self._launcher, call, self._max_size, ErrorLog(self._name, self._redact(call.caller))
+            )
+        # Imported here: the HTTP library is a third of the start-up time, which stdio backends need not pay.
+        from gateway.backends import http, http_client
+
+        self._client = self._client or http_client.HttpClient(self._settings, self._max_size)
+        kind = http.HttpWithSse if self._settings.type == "sse" else http.StreamableHttp
+        return kind(self._client, self._settings, call)
+
+    async def close(self) -> None:
+        if self._client:
+            await self._client.close()

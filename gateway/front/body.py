@@ -1,0 +1,102 @@
+"""Reading a request's body, and the JSON-RPC message in it."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+from gateway.front.connection import Connection
+from gateway.pipeline.limits import over_limit
+from gateway.pipeline.request import Request
+from gateway.protocol.errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, Refusal, malformed
+from gateway.protocol.messages import decode, is_id
+from gateway.telemetry.record import MAX_TEXT
+
+Receive: TypeAlias = Callable[[], Awaitable[Any]]
+
+USER_UPLOADS, TENANT_UPLOADS = 2**26, 2**28
+"""Bytes of unfinished bodies. Until one is whole it is no call, so no other limit counts it."""
+
+
+class Bodies:
+    def __init__(self) -> None:
+        self._arriving: Counter[tuple[str, ...]] = Counter()
+
+    async def read(
+        self, receive: Receive, headers: dict[bytes, bytes], request: Request, connection: Connection
+    ) -> Any:
+        """The connection holds the deadline."""
+        media_type = headers.get(b"content-type", b"")
+        if (
+            media_type != b"application/json"
+            and media_type.partition(b";")[0].strip().lower() != b"application/json"
+        ):
+            raise Refusal(
+                "media_type", "The body must be application/json.", code=INVALID_REQUEST, status=415
+            )
+        if b"content-encoding" in headers and headers[b"content-encoding"] != b"identity":
+            raise Refusal("media_type", "The body may not be compressed.", code=INVALID_REQUEST, status=415)
+        _check_size(int(headers.get(b"content-length", b"0").lstrip(b"0") or 0), request)
+        event = await receive()
+        whole = event["type"] == "http.request" and not event["more_body"]
+        body = event["body"] if whole else await self._read_on(event, receive, request, connection)
+        _check_size(len(body), request)
+        try:
+            return decode(body)
+        except ValueError as error:
+            raise malformed(f"The body is not acceptable JSON: {error}", PARSE_ERROR) from None
+
+    async def _read_on(
+        self, event: Any, receive: Receive, request: Request, connection: Connection
+    ) -> bytearray:
+        tenant, user = (request.caller.tenant,), (request.caller.tenant, request.caller.user)
+        body, arriving, limit = bytearray(), self._arriving, request.limits.request_size
+        try:
+            while event["type"] == "http.request":
+                body += event["body"]
+                arriving.update({user: len(event["body"]), tenant: len(event["body"])})
+                _check_size(len(body), request)
+                if not event["more_body"]:
+                    return body
+                if arriving[user] > max(USER_UPLOADS, limit) or arriving[tenant] > max(TENANT_UPLOADS, limit):
+                    raise over_limit("upload", 1)
+                event = await receive()
+        finally:
+            for key in (user, tenant):
+                arriving[key] -= len(body)
+                if not arriving[key]:
+                    del arriving[key]
+        status = 408 if connection.cut_for == "read_timeout" else 400
+        raise Refusal(
+            connection.cut_for or "aborted", "The body did not arrive.", code=INVALID_REQUEST, status=status
+        )
+
+
+def _check_size(size: int, request: Request) -> None:
+    request.record.request_bytes = size
+    if size > request.limits.request_size:
+        message = f"The body is larger than {request.limits.request_size} bytes."
+        raise Refusal("request_size", message, code=INVALID_REQUEST, status=413)
+
+
+def take_message(message: Any, request: Request) -> None:
+    """Fills in the request. For a response its method stays empty; for a notification, its id."""
+    if type(message) is not dict:
+        raise malformed("The body must be one JSON-RPC message.")
+    if "id" in message:
+        request_id = message["id"]
+        if not is_id(request_id) or len(str(request_id)) > MAX_TEXT:
+            raise malformed(f"`id` must be an integer or a string of at most {MAX_TEXT} characters.")
+        request.id = request_id
+    method, params = message.get("method"), message.get("params")
+    if message.get("jsonrpc") != "2.0":
+        raise malformed('`jsonrpc` must be "2.0".')
+    if method is None and request.id is not None and ("result" in message) != ("error" in message):
+        request.record.method = "response"
+        return
+    if type(method) is not str or not method:
+        raise malformed("`method` must be a string.")
+    request.method, request.record.method = method, method[:MAX_TEXT]
+    if params is not None:
+        if type(params) is not dict or not isinstance(params.get("_meta"), dict | None):
+            raise malformed("`params` and its `_meta` must be objects.", INVALID_PARAMS)
+        request.params = params

@@ -1,0 +1,140 @@
+"""The answer to one HTTP request: JSON if it is quick, else a stream of events."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeAlias
+
+from gateway.base.timers import Bucket, timers
+from gateway.front.connection import Connection
+from gateway.protocol import sse
+from gateway.protocol.errors import Refusal, RpcError
+from gateway.protocol.messages import Json, RequestId, encode, error_response
+from gateway.telemetry.metrics import NOTIFICATIONS_DROPPED
+
+Send: TypeAlias = Callable[[Any], Awaitable[None]]
+Headers: TypeAlias = list[tuple[bytes, bytes]]
+
+QUICK_SECONDS = 2
+MAX_BACKLOG = 2**20
+"""Bytes waiting for a slow reader, past which it misses notifications."""
+
+JSON = (b"content-type", b"application/json")
+_STREAM = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-store"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@functools.lru_cache(64)
+def _accepted(accept: bytes) -> tuple[bool, bool]:
+    """JSON, and events. A client that names neither gets JSON."""
+    accept = accept.lower()
+    anything = b"*/*" in accept
+    events = anything or b"text/event-stream" in accept or b"text/*" in accept
+    return anything or not events or b"application/" in accept, events
+
+
+async def respond(send: Send, status: int, headers: Headers, body: bytes = b"") -> None:
+    length = [] if status == 204 else [(b"content-length", b"%d" % len(body))]
+    await send({"type": "http.response.start", "status": status, "headers": headers + length})
+    await send({"type": "http.response.body", "body": body})
+
+
+class Reply:
+    __slots__ = (
+        "_backlog",
+        "_done",
+        "_json",
+        "_keep_alive",
+        "_pump",
+        "_send",
+        "_started",
+        "_timer",
+        "can_stream",
+        "connection",
+        "headers",
+        "size",
+        "status",
+    )
+
+    def __init__(self, send: Send, connection: Connection, accept: bytes, keep_alive: float) -> None:
+        self.connection = connection
+        self.headers: Headers = []
+        self.status = self.size = 0
+        self._json, self.can_stream = _accepted(accept[:256])
+        self._send = send
+        self._keep_alive = keep_alive
+        self._backlog: bytearray | None = None
+        """None until the reply has become a stream."""
+        self._pump: asyncio.Task[None] | None = None
+        self._timer: Bucket | None = None
+        self._started = self._done = False
+
+    def may_take_long(self) -> None:
+        if self.can_stream:
+            self._timer = timers.after(QUICK_SECONDS, self.keep_alive)
+
+    def keep_alive(self) -> None:
+        if self._timer:
+            self._timer.pop(self.keep_alive, None)
+        self._push(b"" if self._backlog else sse.KEEP_ALIVE)
+        self._timer = timers.after(self._keep_alive, self.keep_alive)
+
+    def notify(self, message: Json) -> bool:
+        if self._done or not self.can_stream or self.connection.transport.is_closing():
+            return False
+        if self._backlog and len(self._backlog) > MAX_BACKLOG:
+            NOTIFICATIONS_DROPPED.inc()
+            return False
+        self._push(sse.frame(encode(message)))
+        return True
+
+    def _push(self, data: bytes) -> None:
+        if self._backlog is None:
+            self._backlog = bytearray()
+        self._backlog += data
+        self.size += len(data)
+        if self._pump is None:
+            self._pump = asyncio.create_task(self._send_backlog())
+
+    async def _send_backlog(self) -> None:
+        if not self._started:
+            self._started, self.status = True, 200
+            await self._send(
+                {"type": "http.response.start", "status": 200, "headers": _STREAM + self.headers}
+            )
+        while self._backlog:
+            data, self._backlog = self._backlog, bytearray()
+            await self._send({"type": "http.response.body", "body": data, "more_body": True})
+        self._pump = None
+
+    async def finish(
+        self, status: int, message: Json | list[Json] | None = None, as_json: bool = False
+    ) -> None:
+        """A stream has had its status. With 200 and no message, a stream ends with none."""
+        self.close()
+        if self._backlog is None and (status != 200 or as_json or (self._json and message is not None)):
+            body = b"" if message is None else encode(message)
+            self.status, self.size = status, len(body)
+            await respond(self._send, status, [JSON, *self.headers] if body else self.headers, body)
+        else:
+            messages = message if isinstance(message, list) else [message] if message else []
+            self._push(b"".join(sse.frame(encode(each)) for each in messages))
+            assert self._pump
+            await self._pump
+            await self._send({"type": "http.response.body", "body": b""})
+        # The request keeps its place in the concurrency limits for as long as its reply takes memory.
+        if self.connection.flow.write_paused:
+            await self.connection.flow.drain()
+
+    async def fail(self, request_id: RequestId | None, error: RpcError, status: int | None = None) -> None:
+        if isinstance(error, Refusal):
+            self.headers += [(name.encode(), value.encode()) for name, value in error.headers.items()]
+        await self.finish(status or error.status, error_response(request_id, error))
+
+    def close(self) -> None:
+        self._done = True
+        if self._timer:
+            self._timer.pop(self.keep_alive, None)

@@ -1,0 +1,147 @@
+"""The process: its two ports, its signals, and an orderly end."""
+
+import asyncio
+import functools
+import gc
+import logging
+import resource
+import signal
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import uvicorn
+import uvloop
+from prometheus_client import REGISTRY
+
+from gateway.base.tasks import spawn
+from gateway.children.launcher import confinement_warning
+from gateway.config.reader import ConfigError
+from gateway.config.settings import Settings
+from gateway.config.units import Address
+from gateway.front.admin import Admin
+from gateway.front.connection import Connection, Doorman
+from gateway.front.endpoint import Endpoint
+from gateway.front.reloading import Reloader, fingerprint
+from gateway.pipeline.pipeline import Pipeline
+from gateway.pipeline.runtime import Runtime
+from gateway.policy.policies import Policies
+from gateway.protocol.errors import UNAVAILABLE, Failure
+from gateway.store.memory import MemoryStore
+from gateway.telemetry.audit import AuditLog
+from gateway.telemetry.metrics import CONNECTIONS
+
+log = logging.getLogger(__name__)
+
+
+def run(settings: Settings, on_ready: Callable[[], None] = lambda: None) -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("gateway").setLevel(logging.INFO)
+    # It would log a line for each malformed request, which anyone can send.
+    logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
+    with suppress(ValueError, OSError):
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**18), most))
+    try:
+        audit = AuditLog(settings.audit)
+        try:
+            uvloop.run(_serve(settings, audit, on_ready))
+        finally:
+            audit.close()
+    except OSError as error:
+        raise ConfigError(settings.file, str(error)) from None
+
+
+async def _serve(settings: Settings, audit: AuditLog, on_ready: Callable[[], None]) -> None:
+    loaded, policies = fingerprint(settings), Policies.load(settings)
+    sockets = [_bind(address, settings) for address in (settings.listen, settings.admin)]
+    runtime = Runtime(settings, policies, MemoryStore())
+    pipeline = Pipeline(runtime, audit)
+    endpoint, reloader, stopping = Endpoint(pipeline), Reloader(pipeline), asyncio.Event()
+    public = _Port(endpoint, settings)
+    admin = _Port(Admin(lambda: public.started and not stopping.is_set()), settings)
+    REGISTRY.register(pipeline.metrics)
+    CONNECTIONS.set_function(lambda: len(public.server_state.connections))
+    if warning := confinement_warning(settings):
+        log.warning("%s", warning)
+
+    def stop() -> None:
+        if stopping.is_set():
+            _end_calls(pipeline)
+        stopping.set()
+
+    loop = asyncio.get_running_loop()
+    for number, handler in ((signal.SIGTERM, stop), (signal.SIGINT, stop), (signal.SIGHUP, reloader.request)):
+        loop.add_signal_handler(number, handler)
+    await runtime.authenticator.start()
+    serving = [spawn(port.serve([bound])) for port, bound in zip((public, admin), sockets, strict=True)]
+    for chore in (
+        reloader.follow(loaded),
+        endpoint.legacy.sessions.tend(),
+        public.doorman.patrol(),
+        admin.doorman.patrol(),
+    ):
+        spawn(chore)
+    # What start-up made lives on, and need not be searched for cycles again. Calls make few of those.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    log.info("serving %s on %s; metrics and health on %s", settings.url, settings.listen, settings.admin)
+    on_ready()
+    try:
+        await stopping.wait()
+        log.info("stopping; running calls have %g s to finish", settings.server.drain)
+        public.should_exit = True
+        pipeline.subscriptions.end_streams()
+        loop.call_later(settings.server.drain, _end_calls, pipeline)
+        await serving[0]
+    finally:
+        admin.should_exit = True
+        await runtime.close()
+        await serving[1]
+
+
+def _end_calls(pipeline: Pipeline) -> None:
+    for request in list(pipeline.open):
+        request.interrupt(
+            Failure("shutdown", "The gateway is stopping. The call may have partly run.", code=UNAVAILABLE)
+        )
+
+
+def _bind(address: Address, settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        bound = socket.create_server((address.host, address.port), family=family, backlog=4096)
+    except OSError as error:
+        raise ConfigError(settings.file, f"cannot listen on {address}: {error.strerror}") from None
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Accepted sockets inherit it: the kernel drops a client that takes none of our bytes for this long.
+        bound.setsockopt(
+            socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(settings.server.read_timeout * 1000)
+        )
+    return bound
+
+
+class _Port(uvicorn.Server):
+    def __init__(self, app: Any, settings: Settings) -> None:
+        self.doorman = Doorman(settings.server)
+        protocol: Any = functools.partial(Connection, self.doorman)
+        config = uvicorn.Config(
+            app,
+            http=protocol,
+            interface="asgi3",
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            date_header=False,
+            backlog=4096,
+            timeout_graceful_shutdown=int(settings.server.drain) + 2,
+        )
+        super().__init__(config)
+
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield

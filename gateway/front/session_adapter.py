@@ -1,0 +1,232 @@
+"""The session adapter: makes a legacy client look modern."""
+
+import asyncio
+import functools
+import secrets
+from typing import Any
+
+import msgspec
+
+from gateway.backends.call import IDENTITY
+from gateway.front.body import take_message
+from gateway.front.modern import unsupported_version
+from gateway.front.reply import Reply
+from gateway.front.session_questions import call_in_rounds
+from gateway.front.sessions import Agreement, Session, Sessions, rewatch
+from gateway.pipeline.lists import discover
+from gateway.pipeline.pipeline import Pipeline, Step
+from gateway.pipeline.request import Cancelled, Request
+from gateway.pipeline.runtime import Runtime
+from gateway.pipeline.subscriptions import MAX_WATCHED, Listener
+from gateway.protocol import messages
+from gateway.protocol.errors import (
+    INVALID_PARAMS,
+    INVALID_REQUEST,
+    METHOD_NOT_FOUND,
+    Refusal,
+    RpcError,
+    malformed,
+)
+from gateway.protocol.legacy import legacy_error, legacy_result
+from gateway.protocol.messages import LEGACY, Json, encode, error_response, object_at, response, without
+from gateway.protocol.questions import ASKING_METHODS, KINDS
+
+MAX_BATCH = 64
+MAX_CAPABILITIES_SIZE = 16 * 2**10
+SESSION_HEADER = b"mcp-session-id"
+
+_MODERN_ONLY = ("server/discover", messages.LISTEN, "tasks/get", "tasks/update", "tasks/cancel")
+_NOTIFICATIONS = ("initialized", "cancelled", "progress", "roots/list_changed")
+
+
+class SessionAdapter:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self.sessions = Sessions(pipeline.runtime)
+        self._own_steps = {
+            "ping": self._ping,
+            "logging/setLevel": self._set_level,
+            "resources/subscribe": self._subscribe,
+            "resources/unsubscribe": self._unsubscribe,
+        }
+        self._steps = without(pipeline.steps, *_MODERN_ONLY)
+        pipeline.known_methods |= {"initialize", "response", "batch", *self._own_steps}
+        pipeline.known_methods |= {f"notifications/{name}" for name in _NOTIFICATIONS}
+
+    async def _session(self, request: Request, headers: dict[bytes, bytes]) -> Session:
+        if SESSION_HEADER not in headers:
+            raise malformed(
+                "Mcp-Session-Id is missing. Begin with initialize, or send the 2026-07-28 `_meta`."
+            )
+        session = await self.sessions.find(headers[SESSION_HEADER].decode("latin-1"), request.caller)
+        version = headers.get(b"mcp-protocol-version", b"").decode("latin-1")
+        if version and version not in LEGACY:
+            raise unsupported_version(version)
+        request.session, request.record.protocol = session.id, session.agreement.version
+        return session
+
+    async def post(self, message: Json, request: Request, headers: dict[bytes, bytes], reply: Reply) -> None:
+        if request.method == "initialize" and request.id is not None:
+            return await self._initialize(request, reply)
+        session = await self._session(request, headers)
+        reply.may_take_long()
+        try:
+            answer = await self._serve(message, request, session, reply)
+        except RpcError as error:
+            if isinstance(error, Cancelled) and reply.can_stream:
+                return await reply.finish(200)
+            # To a legacy client, 404 means that its session is gone.
+            return await reply.fail(request.id, error, 200 if error.code == METHOD_NOT_FOUND else None)
+        return await reply.finish(200 if answer else 202, answer)
+
+    async def post_batch(
+        self, batch: list[Any], whole: Request, headers: dict[bytes, bytes], reply: Reply
+    ) -> None:
+        """Each member is a request of its own, to every guard and to the audit log."""
+        whole.record.method = "batch"
+        session = await self._session(whole, headers)
+        if session.agreement.version != "2025-03-26" or not 0 < len(batch) <= MAX_BATCH:
+            raise malformed(f"Only revision 2025-03-26 has batches, and of 1 to {MAX_BATCH} messages.")
+
+        async def serve(message: Any) -> Json | None:
+            record = msgspec.structs.replace(
+                whole.record, method="", request_bytes=0, response_bytes=0, status=200
+            )
+            request = msgspec.structs.replace(whole, record=record)
+            members.append(request)
+            try:
+                take_message(message, request)
+                return await self._serve(message, request, session, reply)
+            except RpcError as error:
+                request.note(error)
+                return None if isinstance(error, Cancelled) else error_response(request.id, error)
+
+        members: list[Request] = []
+        reply.may_take_long()
+        try:
+            answers = [answer for answer in await asyncio.gather(*map(serve, batch)) if answer]
+            await reply.finish(200 if answers else 202, answers or None)
+        finally:
+            for member in members:
+                self._pipeline.finish(member)
+
+    async def _serve(self, message: Json, request: Request, session: Session, reply: Reply) -> Json | None:
+        method, agreement = request.method, session.agreement
+        if not method:
+            self.sessions.announce(session.id, answer=message)
+        elif method == "notifications/cancelled" and messages.is_id(request.params.get("requestId")):
+            self.sessions.announce(session.id, cancel=request.params["requestId"])
+        if not method or request.id is None:
+            return None
+        request.notify, request.log_level = reply.notify, agreement.log_level
+        request.capabilities = agreement.capabilities
+        if not reply.can_stream and not session.stream:
+            request.capabilities = without(agreement.capabilities, *KINDS.values())
+        step: Step | None = self._steps.get(method)
+        if step and method in ASKING_METHODS:
+            step = functools.partial(call_in_rounds, step, session)
+        elif method in self._own_steps:
+            step = functools.partial(self._own_steps[method], session)
+        session.calls.add(request)
+        try:
+            result = await self._pipeline.serve(request, step)
+        except RpcError as error:
+            raise legacy_error(method, error) from None
+        finally:
+            session.calls.discard(request)
+        return response(request.id, legacy_result(method, result, agreement.version))
+
+    async def _initialize(self, request: Request, reply: Reply) -> None:
+        asked, capabilities = request.params.get("protocolVersion"), object_at(request.params, "capabilities")
+        if not isinstance(asked, str) or len(encode(capabilities)) > MAX_CAPABILITIES_SIZE:
+            raise malformed(
+                "initialize needs a `protocolVersion`, and capabilities of a usual size.", INVALID_PARAMS
+            )
+        version = request.record.protocol = asked if asked in LEGACY else LEGACY[0]
+        session_id = self.sessions.new_id()
+
+        async def initialize(runtime: Runtime, request: Request) -> Json:
+            await self.sessions.begin(
+                session_id, request.caller, Agreement(version, _without_tasks(capabilities))
+            )
+            reply.headers.append((SESSION_HEADER, session_id.encode()))
+            reply.may_take_long()
+            found = legacy_result("initialize", await discover(runtime, request), version)
+            # We answer logging/setLevel whatever the backends of the moment can do.
+            offered: Json = _without_tasks(found["capabilities"]) | {"logging": {}}
+            return without(found, "supportedVersions") | {
+                "protocolVersion": version,
+                "capabilities": offered,
+                "serverInfo": IDENTITY,
+            }
+
+        await reply.finish(200, response(request.id, await self._pipeline.serve(request, initialize)))
+
+    async def get(self, request: Request, headers: dict[bytes, bytes], reply: Reply) -> None:
+        session = await self._session(request, headers)
+        if not reply.can_stream and b"accept" in headers:
+            raise Refusal("accept", "GET needs Accept: text/event-stream.", code=INVALID_REQUEST, status=406)
+
+        async def listen(runtime: Runtime, request: Request) -> Json:
+            with Listener(self._pipeline.subscriptions, request, messages.LIST_CHANGES.values()) as listener:
+                # The stream that this one replaces holds on to its subscriptions until they are taken over.
+                earlier, stream = session.listener, secrets.token_hex(8)
+                session.listener, session.stream = listener, stream
+                try:
+                    await asyncio.gather(*(rewatch(listener, uri) for uri in session.agreement.subscriptions))
+                    if earlier:
+                        earlier.close()
+                    if session.stream == stream:
+                        self.sessions.announce(session.id, stream=stream)
+                    await listener.serve(reply.keep_alive)
+                finally:
+                    if earlier:
+                        earlier.close()
+                    if session.stream == stream:
+                        session.stop_listening()
+            return {}
+
+        reply.can_stream = request.is_stream = True
+        request.notify, reply.connection.on_lost = reply.notify, request.cancel
+        reply.may_take_long()
+        try:
+            await self._pipeline.serve(request, listen)
+        except RpcError as error:
+            if not reply.status and not isinstance(error, Cancelled):
+                raise
+        await reply.finish(200)
+
+    async def delete(self, request: Request, headers: dict[bytes, bytes], reply: Reply) -> None:
+        await self.sessions.end(await self._session(request, headers))
+        await reply.finish(204)
+
+    async def _ping(self, session: Session, runtime: Runtime, request: Request) -> Json:
+        return {}
+
+    async def _set_level(self, session: Session, runtime: Runtime, request: Request) -> Json:
+        if request.params.get("level") not in messages.LOG_LEVELS:
+            raise Refusal("malformed", "`level` is not a log level.")
+        return await self._amend(session, log_level=request.params["level"])
+
+    async def _subscribe(self, session: Session, runtime: Runtime, request: Request) -> Json:
+        if len(session.agreement.subscriptions) >= MAX_WATCHED:
+            raise Refusal("subscriptions", f"A session may have {MAX_WATCHED} subscriptions.")
+        session.listener = session.listener or Listener(self._pipeline.subscriptions, request, ())
+        await session.listener.watch_resource(request.params.get("uri"), request)
+        return await self._amend(session, subscribe=request.params["uri"])
+
+    async def _unsubscribe(self, session: Session, runtime: Runtime, request: Request) -> Json:
+        uri = request.params.get("uri")
+        known = isinstance(uri, str) and uri in session.agreement.subscriptions
+        return await self._amend(session, unsubscribe=uri) if known else {}
+
+    async def _amend(self, session: Session, **change: object) -> Json:
+        self.sessions.announce(session.id, **change)
+        await self.sessions.save(session)
+        return {}
+
+
+def _without_tasks(capabilities: Json) -> Json:
+    """Neither kind of task crosses the eras."""
+    extensions = without(object_at(capabilities, "extensions"), messages.TASKS)
+    return without(capabilities, "tasks", "extensions") | ({"extensions": extensions} if extensions else {})

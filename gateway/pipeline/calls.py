@@ -1,0 +1,115 @@
+"""The steps of a call to a tool, a prompt or a resource."""
+
+import time
+from contextlib import suppress
+
+from gateway.backends.call import ABANDON, Call
+from gateway.backends.transport import bad_reply
+from gateway.base.tasks import spawn
+from gateway.base.timers import timers
+from gateway.pipeline import limits
+from gateway.pipeline.output import Output, signed
+from gateway.pipeline.params import checked_params
+from gateway.pipeline.request import Request
+from gateway.pipeline.rounds import State, confirm, open_state, seal_state
+from gateway.pipeline.routing import Target, route_name, route_uri
+from gateway.pipeline.runtime import Runtime
+from gateway.pipeline.task_ids import handed_out
+from gateway.protocol.errors import RpcError
+from gateway.protocol.messages import TASKS, Json, object_at
+from gateway.protocol.mirrors import to_header
+from gateway.protocol.questions import ENDED, relayed_capabilities
+
+_FRESH = State()
+
+
+async def call(runtime: Runtime, request: Request) -> Json:
+    """One round. A retry takes every step again."""
+    if request.method == "resources/read":
+        target = await route_uri(runtime, request, request.params.get("uri"))
+    else:
+        kind = "tools" if request.method == "tools/call" else "prompts"
+        target = await route_name(runtime, request, kind, request.params.get("name"))  # type: ignore[arg-type]
+    params = checked_params(runtime, request, target)
+    state = await open_state(runtime, request, target) if "requestState" in request.params else _FRESH
+    if state.confirming or (target.decision.grant.confirm and not state.approved):
+        if asking := await confirm(runtime, request, target, state, params.get("arguments", {})):
+            return signed(asking)
+        state = State(approved=True)
+        params.pop("inputResponses", None)
+    if state.backend is not None:
+        params["requestState"] = state.backend
+
+    began = time.monotonic()
+    result, output, sent = await send(runtime, request, target, params, state)
+
+    match result.get("resultType", "complete"):
+        case "complete":
+            return await output.result(result, request.method)
+        case "input_required":
+            state = State(
+                rounds=state.rounds + 1, spent=state.spent + time.monotonic() - began, approved=state.approved
+            )
+            return await _ask_client(runtime, request, target, output, sent, result, state)
+        case "task" if request.method == "tools/call" and TASKS in object_at(
+            request.capabilities, "extensions"
+        ):
+            return handed_out(runtime, request, target, output, result)
+    raise bad_reply("a resultType that was not agreed")
+
+
+async def send(
+    runtime: Runtime, request: Request, target: Target, params: Json, state: State = _FRESH
+) -> tuple[Json, Output, Call]:
+    """Within the limits of the tool and its backend, and the time that the call has left."""
+    upstream, began = target.upstream, time.monotonic()
+    held = limits.limits_of(target, request, first_round=not state.rounds)
+    if held:
+        await limits.take(runtime.store, held)
+    deadline = timers.after(
+        (target.decision.grant.timeout or request.limits.timeout) - state.spent, request.time_out
+    )
+    try:
+        sent = await upstream.prepare(request, target.owner, request.method, params)
+        output = Output(runtime, request, target, sent)
+        sent.capabilities = relayed_capabilities(request.capabilities, upstream.settings.relay)
+        sent.log_level, sent.session, sent.notify = request.log_level, request.session, output.notify
+        if target.item and target.item.mirrors:
+            values = (
+                (mirror.header, mirror.value_in(params.get("arguments"))) for mirror in target.item.mirrors
+            )
+            sent.mirrored = {header: to_header(value) for header, value in values if value is not None}
+        request.abandon = None
+        try:
+            return await upstream.run(sent), output, sent
+        except RpcError as error:
+            raise output.error(error) from None
+    finally:
+        deadline.pop(request.time_out, None)
+        request.record.backend_ms += (time.monotonic() - began) * 1000
+        if held:
+            runtime.store.release(held)
+
+
+async def _ask_client(
+    runtime: Runtime, request: Request, target: Target, output: Output, sent: Call, result: Json, state: State
+) -> Json:
+    async def abandon() -> None:
+        with suppress(RpcError):
+            await target.upstream.run(sent.then(ABANDON, {"requestState": state.backend}))
+
+    state.backend = result.pop("requestState", None)
+    if (
+        not isinstance(state.backend, str | None)
+        or len(state.backend or "") > request.limits.request_size // 2
+    ):
+        raise bad_reply("a requestState that is no text, or too long for a client to send back")
+    if state.backend:
+        request.abandon = lambda: spawn(abandon())
+    asked = output.questions(result.pop("inputRequests", None) or {})
+    result = output.whole(result) | {"requestState": await seal_state(runtime, request, target, state)}
+    if asked:
+        result["inputRequests"] = asked
+    elif ENDED in result:
+        del result[ENDED]
+    return signed(result)

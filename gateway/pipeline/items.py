@@ -1,0 +1,100 @@
+"""What a backend lists, checked and made ready for calls."""
+
+import hashlib
+import logging
+
+from gateway.base.cache import Cache
+from gateway.protocol.messages import Json, encode, object_at, without
+from gateway.protocol.mirrors import Mirror, mirrors_of
+from gateway.protocol.names import public_name
+from gateway.protocol.schemas import Schema, compile_schema
+from gateway.telemetry.metrics import TOOLS_WITHHELD
+
+log = logging.getLogger(__name__)
+
+MAX_ITEM_SIZE = 2**20
+MAX_URI_LENGTH = 8192
+MAX_REMEMBERED = 20_000
+
+KINDS = {
+    "tools": ("tools/list", "tools", "name"),
+    "prompts": ("prompts/list", "prompts", "name"),
+    "resources": ("resources/list", "resources", "uri"),
+    "resourceTemplates": ("resources/templates/list", "resources", "uriTemplate"),
+}
+"""By the field that holds a list: its method, its capability, and the field that names an item."""
+
+
+class Withheld(ValueError):
+    def __init__(self, reason: str, message: str) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
+class Item:
+    """A tool, prompt, resource or template."""
+
+    __slots__ = ("definition", "input", "listed", "mirrors", "name", "output", "pinned", "public")
+
+    def __init__(self, kind: str, definition: Json, prefix: str) -> None:
+        field = KINDS[kind][2]
+        name = definition.get(field)
+        if not isinstance(name, str) or not 0 < len(name) <= MAX_URI_LENGTH:
+            raise ValueError(f"it has no usable {field}")
+        self.name = name
+        self.public = public_name(prefix, name) if field == "name" else name
+        self.definition = definition
+        self.listed = without(definition, "execution") | {field: self.public}
+        self.input: Schema | None = None
+        self.output: Schema | None = None
+        self.mirrors: tuple[Mirror, ...] = ()
+        self.pinned: tuple[int, bool] = (0, False)
+        """The lock file's verdict, and the version of the policies that gave it."""
+        if kind == "tools":
+            self._prepare_tool(definition)
+
+    def _prepare_tool(self, tool: Json) -> None:
+        if object_at(tool, "execution").get("taskSupport") == "required":
+            raise Withheld("legacy_tasks", "it requires the 2025 tasks protocol, which is not relayed")
+        if object_at(tool, "inputSchema").get("type") != "object":
+            raise ValueError("its inputSchema is not of type object")
+        self.input = compile_schema(tool["inputSchema"])
+        self.mirrors = mirrors_of(tool["inputSchema"])
+        if tool.get("outputSchema") is not None:
+            self.output = compile_schema(tool["outputSchema"])
+
+
+class ItemMaker:
+    """Equal definitions share one item, however many tenants' and users' lists hold them."""
+
+    def __init__(self, backend: str, prefix: str) -> None:
+        self._backend = backend
+        self._prefix = prefix
+        self._made: Cache[tuple[str, bytes], list[Item]] = Cache(MAX_REMEMBERED)
+
+    def make(self, kind: str, definition: Json) -> list[Item]:
+        """The item, or nothing if it is withheld."""
+        encoded = encode(definition)
+        key = (kind, hashlib.sha256(encoded).digest())
+        made = self._made.get(key)
+        if made is None:
+            try:
+                if len(encoded) > MAX_ITEM_SIZE:
+                    raise ValueError(f"it is larger than {MAX_ITEM_SIZE} bytes")
+                made = [Item(kind, definition, self._prefix)]
+            except ValueError as problem:
+                made = []
+                name = str(definition.get(KINDS[kind][2]))
+                report_withheld(self._backend, name, getattr(problem, "reason", "invalid"), str(problem))
+            self._made.put(key, made, 3600)
+        return made
+
+
+_reported: Cache[tuple[str, str, str], bool] = Cache(MAX_REMEMBERED)
+
+
+def report_withheld(backend: str, name: str, reason: str, why: str) -> None:
+    TOOLS_WITHHELD.labels(backend, reason).inc()
+    if not _reported.get(key := (backend, name[:200], why[:500])):
+        _reported.put(key, True, 60)
+        log.warning("backend %s: %r is withheld: %r", *key)

@@ -1,0 +1,126 @@
+"""Everything that a backend sends in one call passes through here: redacted first, then bounded."""
+
+from gateway.backends.call import IDENTITY, Call
+from gateway.backends.transport import bad_reply
+from gateway.pipeline.paging import Pages
+from gateway.pipeline.request import Request
+from gateway.pipeline.routing import Target
+from gateway.pipeline.runtime import Runtime
+from gateway.policy.bounds import bound_error, bound_notification, bound_result
+from gateway.protocol import errors, questions
+from gateway.protocol.errors import Failure, Refusal, RpcError, missing_capability
+from gateway.protocol.messages import SERVER_INFO, Json, encode, object_at
+
+MAX_TTL_MS = 60_000
+"""Policy can change sooner than a backend's own hint says."""
+
+_SIGNATURE = {SERVER_INFO: IDENTITY}
+
+
+def signed(result: Json) -> Json:
+    meta = result.get("_meta")
+    result["_meta"] = meta | _SIGNATURE if type(meta) is dict else _SIGNATURE
+    return result
+
+
+class Output:
+    __slots__ = ("_redactor", "_request", "_runtime", "_target", "limit")
+
+    def __init__(self, runtime: Runtime, request: Request, target: Target, call: Call) -> None:
+        grant = target.decision.grant
+        self._runtime = runtime
+        self._request = request
+        self._target = target
+        self._redactor = target.upstream.redactor(request.caller, call.credentials, grant.redact)
+        self.limit = grant.output_size or request.limits.output_size
+
+    def notify(self, message: Json) -> bool:
+        request, params = self._request, message["params"]
+        if message["method"] == questions.UNANSWERABLE:
+            request.unanswerable = (request.unanswerable or {}) | params
+        elif message["method"] == questions.WITHDRAWN:
+            if request.withdraw:
+                request.withdraw(params["key"])
+        elif bounded := self.notification(message):
+            return request.notify(bounded)
+        return True
+
+    def notification(self, message: Json) -> Json | None:
+        # The client finds its request, or its subscription, by these.
+        kept = {key: message["params"][key] for key in ("progressToken", "uri") if key in message["params"]}
+        return bound_notification(
+            message | {"params": self._redactor.json(message["params"]) | kept}, self.limit
+        )
+
+    async def result(self, result: Json, method: str) -> Json:
+        target, grant = self._target, self._target.decision.grant
+        is_tool = method == "tools/call"
+        schema = target.item.output if target.item else None
+        result = self._redactor.tool_result(result, schema) if is_tool else self._redactor.json(result)
+        result["resultType"] = "complete"
+        if method == "resources/read":
+            hint = result.get("ttlMs") if "requestState" not in self._request.params else 0
+            result["ttlMs"] = min(max(hint, 0), MAX_TTL_MS) if type(hint) is int else 0
+        if method == "resources/read" or "cacheScope" in result:
+            result["cacheScope"] = "private"
+        untrusted = target.upstream.name if grant.untrusted else ""
+        pages = Pages() if grant.overflow == "page" and is_tool else None
+        bounded = bound_result(
+            signed(result),
+            self.limit,
+            tool=is_tool,
+            overflow=grant.overflow,
+            output_schema=schema,
+            untrusted_from=untrusted,
+            next_page=pages.invitation if pages else None,
+        )
+        self._request.record.truncated = bounded.cut
+        if pages and bounded.rest and target.item:
+            await pages.keep(
+                self._runtime, self._request, target.item.public, bounded.rest, self.limit, untrusted
+            )
+        return bounded.result
+
+    def whole(self, value: Json) -> Json:
+        """For what means nothing once it is cut, such as a question."""
+        value = self._redactor.json(value)
+        if (size := len(encode(value))) > self.limit:
+            raise Failure("output_size", f"The backend sent {size} bytes, and the bound is {self.limit}.")
+        return value
+
+    def questions(self, asked: object) -> Json:
+        if not isinstance(asked, dict) or len(asked) > questions.MAX_QUESTIONS:
+            raise bad_reply("malformed or too many inputRequests")
+        upstream = self._target.upstream
+        for question in asked.values():
+            if not questions.is_relayable(question, upstream.settings.relay):
+                raise Failure(
+                    "relay", "The backend asked the client something that the gateway does not relay."
+                )
+            if needed := questions.lacking(question, self._request.capabilities):
+                raise missing_capability(needed)
+        return self.whole(
+            {key: questions.attributed(question, upstream.name) for key, question in asked.items()}
+        )
+
+    def error(self, error: RpcError) -> RpcError:
+        if isinstance(error, Failure | Refusal):
+            return error
+        if error.code in (errors.HEADER_MISMATCH, errors.UNSUPPORTED_VERSION):
+            # These are about our request, not the client's. A tool's headers may have changed.
+            self._target.upstream.changed(self._target.owner, "tools")
+            return Failure(
+                "backend_error", "The backend rejected the request. Try again.", detail=str(error.code)
+            )
+        data = self._redactor.json(error.data)
+        if self._request.method == "resources/read" and error.code == errors.INVALID_PARAMS:
+            data = (data if isinstance(data, dict) else {}) | {"uri": self._request.params["uri"]}
+        error = bound_error(RpcError(error.code, self._redactor.text(error.message), data), self.limit)
+        if error.code != errors.MISSING_CAPABILITY:
+            return error
+        needed = object_at(error.data, "requiredCapabilities") if isinstance(error.data, dict) else {}
+        if needed.keys() & set(questions.KINDS.values()) - self._target.upstream.settings.relay:
+            return Failure(
+                "relay", "The backend needs to ask the client something that the gateway does not relay."
+            )
+        return missing_capability(needed)

@@ -1,0 +1,113 @@
+"""Every request's way through the gateway: admit, route, decide, call, redact, bound, audit."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+
+from gateway.pipeline import calls, limits, lists, paging
+from gateway.pipeline.completions import complete
+from gateway.pipeline.items import KINDS
+from gateway.pipeline.output import signed
+from gateway.pipeline.request import Request
+from gateway.pipeline.runtime import Runtime
+from gateway.pipeline.subscriptions import Subscriptions
+from gateway.pipeline.tasks import follow_task
+from gateway.protocol.errors import FORBIDDEN, INTERNAL_ERROR, METHOD_NOT_FOUND, Failure, Refusal, RpcError
+from gateway.protocol.messages import LISTEN, Json, tool_error
+from gateway.telemetry.audit import AuditLog
+from gateway.telemetry.metrics import OTHER, REQUESTS_OPEN, RequestMetrics
+
+log = logging.getLogger(__name__)
+
+Step = Callable[[Runtime, Request], Awaitable[Json]]
+
+
+class Pipeline:
+    def __init__(self, runtime: Runtime, audit: AuditLog) -> None:
+        self.runtime = runtime
+        self.subscriptions = Subscriptions(runtime)
+        self.metrics = RequestMetrics(runtime.settings.metrics.by_tenant)
+        self.open: set[Request] = set()
+        self._audit = audit
+        self.steps: dict[str, Step] = {
+            "server/discover": lists.discover,
+            **{method: lists.merged_list for method, _, _ in KINDS.values()},
+            "tools/call": _call_tool,
+            "prompts/get": calls.call,
+            "resources/read": calls.call,
+            "completion/complete": complete,
+            LISTEN: self.subscriptions.listen,
+            **dict.fromkeys(("tasks/get", "tasks/update", "tasks/cancel"), follow_task),
+        }
+        self.known_methods = {"", *self.steps}
+        """Those that may label a metric. An adapter adds its own."""
+        runtime.authenticator.on_revocation = self._shut_out_revoked
+        REQUESTS_OPEN.set_function(lambda: len(self.open))
+
+    async def serve(self, request: Request, step: Step | None) -> Json:
+        """Runs a step within the caller's limits. Raises nothing but RpcError. `finish` must follow."""
+        task = request.task = asyncio.current_task()
+        self.open.add(request)
+        try:
+            await limits.admit(self.runtime.store, request)
+            if step is None:
+                raise Refusal("unknown_method", "Method not found", code=METHOD_NOT_FOUND, status=404)
+            result = await step(self.runtime, request)
+            if result.get("isError"):
+                request.record.outcome = "tool_error"
+            elif result.get("resultType") == "input_required":
+                request.record.outcome = "input_required"
+            return result
+        except RpcError as raised:
+            error = raised
+        except asyncio.CancelledError:
+            if request.interruption is None or task is None or task.uncancel():
+                raise
+            error = request.interruption
+        except Exception:
+            log.exception("a %s request failed", request.method if step else "")
+            error = Failure("internal", "The gateway failed on this request.", code=INTERNAL_ERROR)
+        finally:
+            request.task = None
+            self.open.discard(request)
+        request.note(error)
+        if request.abandon:
+            request.abandon()
+        if isinstance(error, Failure) and request.method == "tools/call":
+            return signed(tool_error(error.message))
+        raise error
+
+    def finish(self, request: Request) -> None:
+        """The last phase of every request, refused ones too."""
+        record = request.record
+        if request.held:
+            self.runtime.store.release(request.held)
+        record.duration_ms = int((time.monotonic() - request.started) * 1e6) / 1000
+        record.backend_ms = int(record.backend_ms * 1000) / 1000
+        record.decision = record.decision or "allow"
+        record.outcome = record.outcome or "ok"
+        method = record.method if record.method in self.known_methods else OTHER
+        self.metrics.count(record, method, request.tool_label, request.waited_ms)
+        self._audit.write(record)
+
+    def reloaded(self) -> None:
+        self.metrics.by_tenant = self.runtime.settings.metrics.by_tenant
+        self.subscriptions.reloaded()
+
+    def _shut_out_revoked(self) -> None:
+        for request in list(self.open):
+            if self.runtime.authenticator.is_revoked(request.caller):
+                request.interrupt(Refusal("revoked", "Access has been revoked.", code=FORBIDDEN, status=403))
+
+
+def _call_tool(runtime: Runtime, request: Request) -> Awaitable[Json]:
+    return (_read_more if request.params.get("name") == paging.READ_MORE["name"] else calls.call)(
+        runtime, request
+    )
+
+
+async def _read_more(runtime: Runtime, request: Request) -> Json:
+    if await lists.has_paging(runtime, request):
+        return signed(await paging.read_more(runtime, request))
+    return await calls.call(runtime, request)

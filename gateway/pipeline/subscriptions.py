@@ -1,0 +1,252 @@
+"""Clients' streams of list changes, resource updates and task updates."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from gateway.backends.call import Call, Owner
+from gateway.base.tasks import spawn
+from gateway.pipeline.lists import offering
+from gateway.pipeline.output import Output, signed
+from gateway.pipeline.request import Request
+from gateway.pipeline.routing import route_uri
+from gateway.pipeline.runtime import Runtime
+from gateway.pipeline.task_ids import route_task
+from gateway.pipeline.tasks import task_status
+from gateway.pipeline.watches import Topic, Watcher, Watches
+from gateway.protocol.errors import OVER_LIMIT, Failure, Refusal, RpcError
+from gateway.protocol.messages import (
+    ACKNOWLEDGED,
+    LIST_CHANGES,
+    SUBSCRIPTION_ID,
+    Json,
+    notification,
+    object_at,
+)
+from gateway.telemetry.metrics import STREAMS
+
+MAX_WATCHED = 1024
+"""Resources and tasks, for one user on one replica."""
+
+
+class Subscriptions:
+    def __init__(self, runtime: Runtime) -> None:
+        self.runtime = runtime
+        self.watches = Watches(runtime)
+        self.watched: Counter[str] = Counter()
+        self.listeners: dict[Owner, set[Listener]] = {}
+        """Each is filed under every owner whose changes it hears of."""
+        runtime.store.subscribe("lists", self._list_changed)
+        STREAMS.set_function(lambda: len(self.listeners.get(Owner(), ())))
+
+    def _list_changed(self, event: Json) -> None:
+        offers, kind = self.runtime.policies.offers, event["kind"]
+        for listener in list(self.listeners.get(Owner(*event["owner"]), ())):
+            if offers(event["backend"], kind, listener.request.caller):
+                listener.list_changed(kind)
+
+    def reloaded(self) -> None:
+        for listener in list(self.listeners.get(Owner(), ())):
+            listener.follow_lists()
+            for kind in LIST_CHANGES.values():
+                listener.list_changed(kind)
+
+    def end_streams(self) -> None:
+        for listener in list(self.listeners.get(Owner(), ())):
+            listener.end()
+
+    async def listen(self, runtime: Runtime, request: Request) -> Json:
+        wanted = request.params.get("notifications")
+        if not isinstance(wanted, dict):
+            raise Refusal("malformed", "`notifications` must be an object.")
+        kinds = [kind for kind in LIST_CHANGES.values() if wanted.get(f"{kind}ListChanged") is True]
+        agreed: Json = {f"{kind}ListChanged": True for kind in kinds}
+        tag = {SUBSCRIPTION_ID: request.id}
+        with Listener(self, request, kinds, tag) as listener:
+            for field, watch in (
+                ("resourceSubscriptions", listener.watch_resource),
+                ("taskIds", listener.watch_task),
+            ):
+                names = wanted.get(field) or []
+                if (
+                    not isinstance(names, list)
+                    or len(names) > MAX_WATCHED
+                    or not all(type(n) is str for n in names)
+                ):
+                    raise Refusal("malformed", f"`{field}` must be a list of at most {MAX_WATCHED} strings.")
+                names = list(dict.fromkeys(names))
+                for name, outcome in zip(
+                    names, await asyncio.gather(*map(watch, names), return_exceptions=True), strict=True
+                ):
+                    if outcome is None:
+                        agreed.setdefault(field, []).append(name)
+                    elif not isinstance(outcome, RpcError) or outcome.status != 200:
+                        raise outcome
+            await listener.serve(lambda: listener.send(notification(ACKNOWLEDGED, {"notifications": agreed})))
+        return signed({"resultType": "complete", "_meta": tag})
+
+
+class Listener:
+    """One stream. What happens before it is opened is sent right after."""
+
+    def __init__(
+        self, hub: Subscriptions, request: Request, kinds: Iterable[str], tag: Json | None = None
+    ) -> None:
+        self.request = request
+        self._hub = hub
+        self._runtime = hub.runtime
+        self._kinds = tuple(kinds)
+        self._tag = tag
+        self._early: dict[tuple[str, object], Json] | None = {}
+        self._ended: asyncio.Future[None] = asyncio.Future()
+        self._list_watchers: dict[str, Watcher] = {}
+        self.watched: dict[str, Watcher] = {}
+
+    def _owners(self) -> set[Owner]:
+        tenant, user = self.request.caller.tenant, self.request.caller.user
+        return {Owner(), Owner(tenant), Owner(tenant, user), Owner(tenant, user, self.request.session)}
+
+    def __enter__(self) -> "Listener":
+        for owner in self._owners():
+            self._hub.listeners.setdefault(owner, set()).add(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for owner in self._owners():
+            self._hub.listeners[owner].discard(self)
+            if not self._hub.listeners[owner]:
+                del self._hub.listeners[owner]
+        self.close()
+
+    def close(self) -> None:
+        self.end()
+        for name in list(self.watched):
+            self.unwatch(name)
+        while self._list_watchers:
+            self._hub.watches.leave(self._list_watchers.popitem()[1])
+
+    def end(self) -> None:
+        if not self._ended.done():
+            self._ended.set_result(None)
+
+    async def serve(self, greet: Callable[[], None]) -> None:
+        """Until the token expires, the reader falls behind, or `end` is called."""
+        began = time.monotonic()
+        lifetime = min(self.request.caller.expires - time.time(), 86400)
+        expiry = asyncio.get_running_loop().call_later(lifetime, self.end)
+        try:
+            if attempts := self.follow_lists():
+                await asyncio.wait(attempts, timeout=self._runtime.settings.server.list_timeout)
+            early, self._early = self._early or {}, None
+            greet()
+            for message in early.values():
+                self.send(message)
+            await self._ended
+        finally:
+            expiry.cancel()
+            self.request.waited_ms += (time.monotonic() - began) * 1000
+
+    def send(self, message: Json) -> None:
+        params = message["params"]
+        if self._early is not None:
+            if len(self._early) < MAX_WATCHED:
+                self._early[message["method"], params.get("uri") or params.get("taskId")] = message
+            return
+        if self._tag:
+            message = message | {"params": params | {"_meta": object_at(params, "_meta") | self._tag}}
+        # A reader that has missed a change must find out: its stream ends, and it lists again.
+        if not self._ended.done() and not self.request.notify(message):
+            self.end()
+
+    def list_changed(self, kind: str) -> None:
+        if kind in self._kinds:
+            self.send(notification(f"notifications/{kind}/list_changed", {}))
+
+    def follow_lists(self) -> list[asyncio.Future[RpcError | None]]:
+        """A child reports changes while it runs. An HTTP backend may change while no instance listens."""
+        attempts = []
+        for upstream in offering(self._runtime, self.request, *self._kinds):
+            if upstream.settings.url and upstream.name not in self._list_watchers:
+                watcher = self._list_watchers[upstream.name] = Watcher(
+                    self.request, Topic(upstream.name), _unheard
+                )
+                attempts.append(self._hub.watches.join(watcher))
+        return [attempt for attempt in attempts if not attempt.done()]
+
+    async def watch_resource(self, uri: object, asking: Request | None = None, persist: bool = False) -> None:
+        """`asking` is the request that wants it, if that is not the stream's own."""
+        target = await route_uri(self._runtime, asking or self.request, uri)
+
+        def deliver(message: Json, call: Call) -> None:
+            updated = message["params"].get("uri")
+            if message["method"] == "notifications/resources/updated" and isinstance(updated, str):
+                # Decided anew: the policy may have changed, and the update may name a part of the resource.
+                decision = self._runtime.policies.decide_resource(updated, self.request.caller)[1].get(
+                    target.upstream.name
+                )
+                if decision and decision.allowed:
+                    output = Output(self._runtime, self.request, target._replace(decision=decision), call)
+                    if bounded := output.notification(message):
+                        self.send(bounded)
+
+        topic = Topic(target.upstream.name, "resourceSubscriptions", target.name)
+        await self._watch(str(uri), Watcher(self.request, topic, deliver), persist)
+
+    async def watch_task(self, sealed_id: str) -> None:
+        target, own_id = await route_task(self._runtime, self.request, sealed_id)
+        latest: list[tuple[Json, Call]] = []
+
+        def deliver(message: Json, call: Call) -> None:
+            if message["method"] == "notifications/tasks" and message["params"].get("taskId") == own_id:
+                if not latest:
+                    spawn(report())
+                latest[:] = [(message["params"], call)]  # Each update is whole, so it replaces a waiting one.
+
+        async def report() -> None:
+            task, call = latest.pop()
+            with suppress(RpcError):
+                output = Output(
+                    self._runtime,
+                    self.request,
+                    (await route_task(self._runtime, self.request, sealed_id))[0],
+                    call,
+                )
+                self.send(notification("notifications/tasks", await task_status(output, task, sealed_id)))
+
+        await self._watch(
+            sealed_id, Watcher(self.request, Topic(target.upstream.name, "taskIds", own_id), deliver)
+        )
+
+    async def _watch(self, name: str, watcher: Watcher, persist: bool = False) -> None:
+        """Returns once the backend has acknowledged. If it does not, `persist` keeps trying."""
+        user = self.request.caller.key
+        if name in self.watched or self._ended.done():
+            return
+        if self._hub.watched[user] >= MAX_WATCHED:
+            raise Failure("subscriptions", f"A user may have {MAX_WATCHED} subscriptions.", code=OVER_LIMIT)
+        self._hub.watched[user] += 1
+        self.watched[name] = watcher
+        attempt = self._hub.watches.join(watcher)
+        await asyncio.wait([attempt], timeout=self.request.limits.timeout)
+        if not persist and (not attempt.done() or attempt.result()):
+            self.unwatch(name)
+            reason = attempt.result() if attempt.done() else None
+            raise (
+                reason
+                if isinstance(reason, Failure)
+                else Failure("not_subscribed", "The backend did not accept the subscription.")
+            )
+
+    def unwatch(self, name: str) -> None:
+        if watcher := self.watched.pop(name, None):
+            self._hub.watches.leave(watcher)
+            user = self.request.caller.key
+            self._hub.watched[user] -= 1
+            if not self._hub.watched[user]:
+                del self._hub.watched[user]
+
+
+def _unheard(message: Json, call: Call) -> None:
+    """List changes reach listeners by way of the catalog."""

@@ -1,0 +1,120 @@
+"""A backend as the pipeline sees it: with its credentials, its secrets and its catalog."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from gateway.auth.broker import Broker
+from gateway.backends.backend import Backend
+from gateway.backends.call import Call, Owner
+from gateway.backends.parking import Parking
+from gateway.base.cache import Cache
+from gateway.base.principal import Principal
+from gateway.config.settings import Settings
+from gateway.config.template import SECRET_FILE_SECONDS, MissingSecret
+from gateway.pipeline.catalog import Catalog
+from gateway.pipeline.request import Request
+from gateway.policy.detectors import Detector
+from gateway.policy.redaction import Redactor, redactor, secrets_of
+from gateway.protocol.errors import RpcError
+from gateway.protocol.messages import Json
+from gateway.protocol.names import default_prefix
+from gateway.store.interface import Store
+
+ANNOUNCE_SECONDS = 0.1
+"""Clients hear of one list's changes at most this often."""
+MAX_REMEMBERED_SECRETS = 64
+
+
+class Upstream:
+    def __init__(self, name: str, settings: Settings, store: Store, broker: Broker, parking: Parking) -> None:
+        self.name = name
+        self.backend = Backend(name, settings, parking, self)
+        self.settings = own = self.backend.settings
+        self.prefix = default_prefix(name) if own.prefix is None else own.prefix
+        self.catalog = Catalog(
+            self.backend, self.prefix, settings.server.message_size, self._list, self._announce
+        )
+        self._store = store
+        self._broker = broker
+        self._varies = bool(own.auth or own.names - {"data"})
+        self._has_files = any(part.path for template in own.templates for part in template.parts)
+        self._secrets: Cache[str, tuple[float, dict[str, str], frozenset[str]]] = Cache(20_000)
+        self._fixed_redactor: Redactor | None = None
+        self._announcing: dict[tuple[Owner, str], bool] = {}
+
+    def serves(self, caller: Principal) -> bool:
+        """Whoever lacks a secret's file does not see the backend."""
+        try:
+            for template in self.settings.templates if self._has_files else ():
+                template.pieces(caller)
+        except MissingSecret:
+            return False
+        return True
+
+    async def prepare(self, request: Request, owner: Owner, method: str, params: Json) -> Call:
+        credentials = {}
+        if self.settings.auth:
+            credentials = await self._broker.headers(
+                self.name, self.settings, request.caller, request.authorization
+            )
+        return Call(owner, request.caller, method, params, request.limits, credentials)
+
+    async def run(self, call: Call) -> Json:
+        try:
+            return await self.backend.call(call)
+        except RpcError as error:
+            if error.reason == "backend_auth":
+                self._broker.rejected(self.name, call.caller)
+            raise
+
+    async def _list(self, request: Request, owner: Owner, method: str, params: Json) -> Json:
+        call = await self.prepare(request, owner, method, params)
+        return self.redactor(call.caller, call.credentials).json(await self.run(call))
+
+    def redactor(
+        self, caller: Principal, credentials: dict[str, str], detectors: tuple[Detector, ...] = ()
+    ) -> Redactor:
+        if self._varies or detectors:
+            return redactor(self._secrets_given(caller, credentials), detectors)
+        if self._fixed_redactor is None:
+            self._fixed_redactor = redactor(self._secrets_given(caller, credentials), ())
+        return self._fixed_redactor
+
+    def _secrets_given(self, caller: Principal, credentials: dict[str, str]) -> frozenset[str]:
+        """Earlier ones too: a running child still holds a secret whose file has been replaced."""
+        key = caller.key if self.backend.tells_users_apart else caller.tenant if self.settings.names else ""
+        checked_at, last_credentials, secrets = self._secrets.get(key) or (0, {}, frozenset())
+        now = time.monotonic()
+        if now - checked_at > SECRET_FILE_SECONDS or credentials != last_credentials or self._has_files:
+            try:
+                current = secrets_of(self.settings, caller, credentials)
+            except MissingSecret:
+                return secrets
+            secrets = current | secrets if len(secrets) < MAX_REMEMBERED_SECRETS else current
+            self._secrets.put(key, (now, credentials, secrets), self.settings.idle + 3600)
+        return secrets
+
+    def redact(self, caller: Principal) -> Callable[[str], str]:
+        return self.redactor(caller, {}).text
+
+    def to_session(self, session: str, message: Json) -> None:
+        self._store.publish("session", {"session": session, "deliver": message})
+
+    def changed(self, owner: Owner, change: str) -> None:
+        for kind in self.catalog.changed(owner, change):
+            self._announce(Owner(owner.tenant) if owner.is_spare else owner, kind)
+
+    def _announce(self, owner: Owner, kind: str) -> None:
+        """At once, and once more after a pause if there have been further changes."""
+        key = (owner, kind)
+        if key in self._announcing:
+            self._announcing[key] = True
+            return
+        self._announcing[key] = False
+        self._store.publish("lists", {"backend": self.name, "owner": owner, "kind": kind})
+        asyncio.get_running_loop().call_later(ANNOUNCE_SECONDS, self._after_pause, owner, kind)
+
+    def _after_pause(self, owner: Owner, kind: str) -> None:
+        if self._announcing.pop((owner, kind)):
+            self._announce(owner, kind)

@@ -1,0 +1,124 @@
+"""Subscriptions at backends. One is shared by all who want the same thing of the same instance."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gateway.backends.call import Call, Owner
+from gateway.base.backoff import back_off
+from gateway.base.tasks import spawn
+from gateway.pipeline.request import Request
+from gateway.pipeline.runtime import Runtime
+from gateway.pipeline.upstream import Upstream
+from gateway.protocol.errors import Failure, RpcError
+from gateway.protocol.messages import ACKNOWLEDGED, LISTEN, Json, object_at
+
+STABLE_SECONDS = 10
+"""A subscription that lasted this long was not a failure."""
+
+
+class Topic(NamedTuple):
+    backend: str
+    field: str = ""
+    """Of the subscription's filter. Empty keeps up the instance that reports changed lists."""
+    value: str = ""
+
+
+class Watcher:
+    """One client's interest in one topic."""
+
+    __slots__ = ("deliver", "request", "topic", "watch")
+
+    def __init__(self, request: Request, topic: Topic, deliver: Callable[[Json, Call], None]) -> None:
+        self.request = request
+        self.topic = topic
+        self.deliver = deliver
+        self.watch: _Watch | None = None
+
+
+class _Watch:
+    def __init__(self, topic: Topic, owner: Owner) -> None:
+        self.topic = topic
+        self.owner = owner
+        self.watchers: dict[Watcher, None] = {}
+        self.attempt: asyncio.Future[RpcError | None] = asyncio.Future()
+        """How the latest attempt to subscribe went."""
+        self.task: asyncio.Task[None]
+
+    def conclude(self, error: RpcError | None) -> None:
+        if not self.attempt.done():
+            self.attempt.set_result(error)
+
+
+class Watches:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._watches: dict[tuple[Topic, Owner], _Watch] = {}
+
+    def join(self, watcher: Watcher) -> asyncio.Future[RpcError | None]:
+        """The future tells whether the backend has acknowledged. If not, we keep trying."""
+        key = (watcher.topic, self._owner(watcher))
+        watch = self._watches.get(key)
+        if watch is None:
+            watch = self._watches[key] = _Watch(*key)
+            watch.task = spawn(self._keep(watch))
+        watch.watchers[watcher] = None
+        watcher.watch = watch
+        return watch.attempt
+
+    def leave(self, watcher: Watcher) -> None:
+        watch, watcher.watch = watcher.watch, None
+        if watch:
+            del watch.watchers[watcher]
+            if not watch.watchers:
+                del self._watches[watch.topic, watch.owner]
+                watch.task.cancel()
+
+    def _owner(self, watcher: Watcher) -> Owner:
+        upstream, request = self._runtime.upstreams.get(watcher.topic.backend), watcher.request
+        if upstream is None:
+            return Owner()
+        if watcher.topic.field:
+            return upstream.backend.owner_of(request.caller, request.session)
+        return upstream.backend.lister_of(request.caller)
+
+    async def _keep(self, watch: _Watch) -> None:
+        failures = 0
+        while True:
+            began = time.monotonic()
+            # After a reload or a change of era, those who shared an instance may no longer do so.
+            for watcher in [watcher for watcher in watch.watchers if self._owner(watcher) != watch.owner]:
+                self.leave(watcher)
+                watch.conclude(None)
+                self.join(watcher)
+            upstream = self._runtime.upstreams.get(watch.topic.backend)
+            try:
+                if upstream and watch.watchers:
+                    await self._subscribe(watch, upstream)
+                watch.conclude(Failure("not_subscribed", "The backend did not accept the subscription."))
+            except RpcError as error:
+                watch.conclude(error)
+            failures = 1 if time.monotonic() - began > STABLE_SECONDS else failures + 1
+            watch.attempt = asyncio.Future()
+            await asyncio.sleep(back_off(failures))
+
+    async def _subscribe(self, watch: _Watch, upstream: Upstream) -> None:
+        field, value = watch.topic[1:]
+
+        def notify(message: Json) -> bool:
+            if message["method"] != ACKNOWLEDGED:
+                for watcher in list(watch.watchers):
+                    watcher.deliver(message, call)
+            elif not field or object_at(message["params"], "notifications").get(field):
+                watch.conclude(None)
+            else:
+                watch.conclude(Failure("not_subscribed", "The backend does not offer this subscription."))
+            return True
+
+        newest = next(reversed(watch.watchers)).request
+        call = await upstream.prepare(
+            newest, watch.owner, LISTEN, {"notifications": {field: [value]} if field else {}}
+        )
+        call.capabilities, call.notify = {"extensions": object_at(newest.capabilities, "extensions")}, notify
+        await upstream.run(call)

@@ -1,0 +1,23 @@
+"""The names under which clients see tools and prompts."""
+
+import hashlib
+import re
+
+MAX_NAME_LENGTH = 64
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
+
+
+def default_prefix(backend: str) -> str:
+    return _UNSAFE.sub("_", backend)[:31] + "_"
+
+
+def public_name(prefix: str, name: str) -> str:
+    """One name outside `[A-Za-z0-9_-]{1,64}` makes some clients reject a whole list.
+
+    A name that must change gets a digest of the original, so it depends on no other name in the list.
+    """
+    plain = prefix + name
+    if len(plain) <= MAX_NAME_LENGTH and not _UNSAFE.search(plain):
+        return plain
+    digest = hashlib.sha256(plain.encode()).hexdigest()[:8]
+    return f"{_UNSAFE.sub('_', plain)[: MAX_NAME_LENGTH - 9]}_{digest}"

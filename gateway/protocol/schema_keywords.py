@@ -1,0 +1,155 @@
+"""The keywords that keep a schema check short: a clock, and linear `pattern`, `enum` and `uniqueItems`.
+
+The validator calls each class with a keyword's value, and reads an exception as "not valid".
+"""
+
+import functools
+import re
+import threading
+import time
+from typing import Any, NamedTuple
+
+import jsonschema_rs
+import msgspec
+
+MAX_SECONDS = 1.0
+MAX_PROBLEM_LENGTH = 400
+MAX_PATTERN_LENGTH = 4096
+MAX_PATTERN_WORK = 2**33
+"""A text's length times a pattern's compiled size. At worst, this much takes about MAX_SECONDS."""
+PATTERN_SIZES = (2**10, 2**12, 2**14, 2**16, 2**18, 2**20)
+
+_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]|.", re.DOTALL)
+_NOT_LINEAR = re.compile(r"(?<=\()\?<?[=!]|\\[1-9]|\\k<\w+>|(?<!\\)\{\d+,?\d*\}")
+# What JavaScript or Python would take, and the engine wants written another way.
+_LOOSE = re.compile(r"\\[pPux]\{[\w=]*\}|\\[wds]-|\\.|\{(?!\d+,?\d*\})")
+_STRICT = {r"\w-": r"\w\-", r"\d-": r"\d\-", r"\s-": r"\s\-", r"\Z": "$", "{": r"\{"}
+_sorted = msgspec.json.Encoder(order="sorted").encode
+_whole_floats_as_ints = msgspec.json.Decoder(
+    float_hook=lambda text: int(number) if (number := float(text)).is_integer() else number
+).decode
+
+
+class Clock(threading.local):
+    """Counts processor time, so that a busy host does not fail a check."""
+
+    deadline = 0.0
+
+    def start(self) -> None:
+        self.deadline = time.thread_time() + MAX_SECONDS
+
+    def spend(self, pattern_work: int = 0) -> None:
+        if pattern_work > MAX_PATTERN_WORK or time.thread_time() > self.deadline:
+            self.deadline = 0.0
+            raise ValueError("it takes too long to check")
+
+
+clock = Clock()
+
+
+class Linear(NamedTuple):
+    validator: jsonschema_rs.Validator
+    size: int
+
+
+def linear(pattern: str, syntaxes: Any = ("ecma262", "engine")) -> Linear | None:
+    """None if no automaton within the bounds matches it. Pydantic writes in the engine's syntax."""
+    for syntax in syntaxes:
+        for size in PATTERN_SIZES:
+            clock.spend()
+            options = jsonschema_rs.RegexOptions(size_limit=size, syntax=syntax)
+            try:
+                return Linear(
+                    jsonschema_rs.validator_for({"pattern": pattern}, pattern_options=options), size
+                )
+            except ValueError:
+                continue
+    return None
+
+
+@functools.lru_cache(256)
+def pattern_parts(pattern: str) -> tuple[tuple[Linear, bool], ...]:
+    """Linear patterns, each with whether it must match. Empty if there are none that say the same."""
+    if len(pattern) > MAX_PATTERN_LENGTH:
+        return ()
+    strict = _LOOSE.sub(lambda match: _STRICT.get(match[0], match[0]), pattern)
+    parts = [(linear(part), wanted) for part, wanted in _split_look_aheads(strict)]
+    if all(part for part, _ in parts):
+        return tuple((part, wanted) for part, wanted in parts if part)
+    if not linear(_NOT_LINEAR.sub("(?:)", strict)):
+        raise ValueError(f"{pattern!r} is not a regular expression")
+    return ()
+
+
+def _split_look_aheads(pattern: str) -> list[tuple[str, bool]]:
+    """`^(?=a)(?!b)c` holds where `^a` and `^c` match and `^b` does not."""
+    parts, depth, start = [], 0, 1
+    for token in _TOKEN.finditer(pattern) if pattern.startswith(("^(?=", "^(?!")) else ():
+        depth += (token[0] == "(") - (token[0] == ")")
+        if not depth and token[0] == "|":
+            return [(pattern, True)]
+        if not depth and token[0] == ")" and pattern.startswith(("(?=", "(?!"), start):
+            parts.append((f"^(?:{pattern[start + 3 : token.end()]}", pattern[start + 2] == "="))
+            start = token.end()
+    if not parts or pattern.startswith(("?", "*", "+", "{"), start):
+        return [(pattern, True)]
+    return [*parts, ("^" + pattern[start:], True)]
+
+
+class _Keyword:
+    def __init__(self, _parent: Any, value: Any, _path: Any) -> None:
+        self.value = value
+
+
+class _InTime(_Keyword):
+    """Its value is the size of the patterns that an object's keys are about to meet."""
+
+    def validate(self, instance: Any) -> None:
+        clock.spend(self.value and type(instance) is dict and self.value * sum(map(len, instance)))
+
+
+class _Pattern(_Keyword):
+    def __init__(self, parent: Any, value: Any, path: Any) -> None:
+        super().__init__(parent, value, path)
+        self.parts = pattern_parts(value)
+
+    def validate(self, instance: Any) -> None:
+        for part, wanted in self.parts if type(instance) is str else ():
+            clock.spend(part.size * len(instance))
+            if part.validator.is_valid(instance) != wanted:
+                raise ValueError(f"the value does not match the pattern {self.value}")
+
+
+def _distinct(values: list[Any]) -> set[bytes]:
+    """The library compares values pair by pair, and large integers slowly."""
+    return set(map(_sorted, _whole_floats_as_ints(_sorted(values))))
+
+
+class _Enum(_Keyword):
+    def __init__(self, parent: Any, value: Any, path: Any) -> None:
+        super().__init__(parent, _sorted(value).decode()[:MAX_PROBLEM_LENGTH], path)
+        self.options = _distinct(value)
+
+    def validate(self, instance: Any) -> None:
+        if _sorted(instance) not in self.options and not _distinct([instance]) <= self.options:
+            raise ValueError(f"the value is not one of {self.value}")
+
+
+class _Unique(_Keyword):
+    def validate(self, instance: Any) -> None:
+        if self.value and type(instance) is list and len(_distinct(instance)) < len(instance):
+            raise ValueError("the list has an item more than once")
+
+
+class _Refuse(_Keyword):
+    def validate(self, instance: Any) -> None:
+        raise ValueError(self.value)
+
+
+KEYWORDS: dict[str, Any] = {
+    "inTime": _InTime,
+    "pattern": _Pattern,
+    "enum": _Enum,
+    "uniqueItems": _Unique,
+    "refuse": _Refuse,
+}

@@ -1,0 +1,20 @@
+"""A value that counts against several caps at once, such as its user's and its tenant's."""
+
+from collections.abc import Sequence
+
+from gateway.store.interface import Store
+
+
+async def put_within(
+    store: Store, caps: Sequence[tuple[str, int]], key: str, value: bytes, seconds: float
+) -> list[str]:
+    """`caps` are shelves and their capacities, narrowest first. The last holds the value.
+
+    Returns the keys that had to go.
+    """
+    evicted: list[str] = []
+    for position, (shelf, capacity) in enumerate(caps, 1):
+        for old in evicted:
+            await store.delete(shelf, old)
+        evicted += await store.put(shelf, key, value if position == len(caps) else b"", seconds, capacity)
+    return evicted

@@ -1,0 +1,36 @@
+"""What is known of one request when it ends: its audit line, and the source of its metrics."""
+
+from datetime import datetime
+from typing import Any
+
+import msgspec
+
+MAX_TEXT = 256
+"""Of anything a client chose, in characters."""
+
+
+class Record(msgspec.Struct):
+    time: datetime
+    address: str
+    tenant: str = ""
+    user: str = ""
+    client: str = ""
+    protocol: str = ""
+    method: str = ""
+    backend: str = ""
+    tool: str = ""
+    """The name of the tool or prompt, or the resource's URI less its query."""
+    decision: str = ""
+    """allow or deny."""
+    rule: str = ""
+    outcome: str = ""
+    """ok, or a word from a fixed set that says why not."""
+    detail: str = ""
+    status: int = 0
+    request_bytes: int = 0
+    response_bytes: int = 0
+    truncated: bool = False
+    duration_ms: float = 0
+    backend_ms: float = 0
+    arguments: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
+    """Only those that the policy's `audit` names."""
