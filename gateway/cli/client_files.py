@@ -59,8 +59,9 @@ def _is_server(entry: Any) -> bool:
 def _unrepeated(pairs: list[tuple[str, Any]]) -> Json:
     members: Json = {}
     for key, value in pairs:
-        if members.setdefault(key, value) is not value:
+        if key in members:
             raise ValueError(f"the key {key!r} is repeated")
+        members[key] = value
     return members
 
 
@@ -125,9 +126,10 @@ class Importer:
 
     def _argument(self, name: str, flag: str, arg: str) -> str:
         pair = re.fullmatch(r"([\w-]+)(=|: ?)((?!//).*)", arg)
+        flag = "" if arg.startswith("-") else flag
         if pair and (flag in ("", "-e", "--env", "-H", "--header")) and not _SECRET_VALUE.search(pair[1]):
             return pair[1] + pair[2] + self._value(name, pair[1], pair[3])
-        return self._value(name, flag if flag and not arg.startswith("-") else "arg", arg)
+        return self._value(name, flag or "arg", arg)
 
     def _value(self, name: str, key: str, text: str) -> str:
         literal = _REFERENCE.sub("", text)

@@ -15,6 +15,7 @@ A `ValueError` from `parse` or `__post_init__` becomes a `ConfigError` with file
 
 import difflib
 import functools
+import os
 import re
 import types
 from dataclasses import dataclass, field
@@ -34,6 +35,11 @@ MAX_NODES = 500_000
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_SYNTAX_HINTS = {
+    "cannot start any token": "indent with spaces, not tabs, and put a value that starts with @ in quotes",
+    "alias": "put a value that starts with * in quotes",
+    "parsing a flow": "close each bracket, and put a value with { or [ in it in quotes",
+}
 _NODE_NAMES = {ScalarNode: "a single value", SequenceNode: "a list", MappingNode: "keys and values"}
 
 
@@ -85,8 +91,8 @@ def read_text(text: bytes | str, path: Path, wanted: type[T]) -> T:
         result: T = _Reader(path).read(root or _empty(MappingNode), wanted, "")
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
-        hint = " (indent with spaces, not tabs)" if "cannot start any token" in str(error.problem) else ""
         problem = ", ".join(filter(None, (error.context, error.problem)))
+        hint = next((f" ({hint})" for sign, hint in _SYNTAX_HINTS.items() if sign in problem), "")
         raise ConfigError(Where(str(path), mark.line + 1 if mark else 1), problem + hint) from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(path, f"is not UTF-8 text: {error.reason} at byte {error.position}") from None
@@ -123,6 +129,8 @@ class _Reader:
         origin, arguments = get_origin(wanted), get_args(wanted)
         if not node.tag.startswith("tag:yaml.org"):
             raise ValueError(f"the YAML tag {node.tag} is not supported; put the value in quotes")
+        if problem := _pasted_problem(node):
+            raise ValueError(problem)
         if wanted is Node:
             return node
         if wanted is JsonTemplate:
@@ -153,7 +161,11 @@ class _Reader:
         return self._section(node, wanted, key)
 
     def _key(self, node: Node, wanted: Any, key: str) -> Any:
-        return node.value if wanted is str else self.read(node, wanted, key)
+        """A key is always text, `null` too."""
+        if wanted is str:
+            return node.value
+        tag = "tag:yaml.org,2002:str" if _is_blank(node) else node.tag
+        return self.read(ScalarNode(tag, node.value, node.start_mark, node.end_mark), wanted, key)
 
     def _choose(self, node: Node, members: tuple[Any, ...], key: str) -> Any:
         members = tuple(member for member in members if member is not type(None))
@@ -177,7 +189,7 @@ class _Reader:
         if wanted is str:
             return text
         if wanted is Path:
-            return self._folder / Path(text).expanduser()
+            return self._folder / os.path.expanduser(text)
         if wanted is bool:
             if text.lower() not in _BOOLEANS:
                 raise ValueError(f"{text!r} is neither true nor false")
@@ -215,7 +227,7 @@ class _Reader:
         assert isinstance(node, ScalarNode)
         if _is_blank(node):
             if not node.value:
-                raise ValueError("has no value")
+                raise ValueError("has no value; put a value that starts with { in quotes")
             return None
         if not node.style and (node.value.lower() in ("true", "false") or _NUMBER.fullmatch(node.value)):
             return msgspec.json.decode(node.value.lower())
@@ -228,6 +240,8 @@ class _Reader:
             self._nodes += 1
             if not isinstance(name, ScalarNode):
                 raise self._error(name, key, "a key must be a single value; put it in quotes")
+            if problem := _pasted_problem(name):
+                raise self._error(name, key, problem)
             if name.tag == "tag:yaml.org,2002:merge":
                 for source in value.value if isinstance(value, SequenceNode) else [value]:
                     if not isinstance(source, MappingNode) or self._nodes > MAX_NODES:
@@ -273,6 +287,17 @@ def _node_kind(wanted: Any) -> type[Node]:
     if origin in (tuple, frozenset):
         return SequenceNode
     return MappingNode if origin is dict or _is_section(wanted) else ScalarNode
+
+
+def _pasted_problem(node: Node) -> str | None:
+    """To YAML these are letters, so a pasted `deny` entry would silently match nothing."""
+    if not isinstance(node, ScalarNode) or node.style or node.value.isascii():
+        return None
+    if node.value[0] in "\u2018\u2019\u201c\u201d\u201e":
+        return "has typographic quotes; use straight ones"
+    if set(node.value) & set("\xa0\u202f\u200b\ufeff"):
+        return "has a no-break space or an invisible character; type it again"
+    return None
 
 
 def _is_blank(node: Node) -> bool:

@@ -14,9 +14,10 @@ from gateway.base.principal import Principal
 
 SECRET_FILE_SECONDS = 2
 
-_REFERENCE = re.compile(r"\$\$\{|\$\{((?:[^{}]|\{\w+\})*)\}|\{(tenant|user|data)\}")
+_REFERENCE = re.compile(r"\$\$\{|\$\{((?:[^{}]|\{\w+\})*)\}|\{(tenant|user|data)\}|\$\{")
 _VARIABLE = re.compile(r"(?:env:)?([A-Za-z_]\w*)(?::-(.*))?", re.DOTALL)
 _UNSAFE = re.compile(r"^[.-]|[^A-Za-z0-9_.@-]")
+_FIXED = ("text", "outside")
 _secret_files: Cache[str, str] = Cache(20_000)
 secret_sources: set[tuple[Path, "Template"]] = set()
 """The folder and path of every `${file:...}` met so far, to be kept from child processes."""
@@ -46,7 +47,7 @@ class Template(msgspec.Struct, frozen=True):
         for match in _REFERENCE.finditer(text):
             parts += [Part("text", text[end : match.start()]), _part(match, folder)]
             end = match.end()
-        parts = [part for part in (*parts, Part("text", text[end:])) if part != Part("text")]
+        parts = [part for part in (*parts, Part("text", text[end:])) if part.text or part.kind not in _FIXED]
         for first, second in itertools.pairwise(parts):
             if first.kind in ("tenant", "user") and second.kind in ("tenant", "user"):
                 raise ValueError("put a separator, such as /, between {tenant} and {user}")
@@ -127,8 +128,9 @@ def _part(match: re.Match[str], folder: Path) -> Part:
     reference, name = match[1], match[2]
     if name:
         return Part(name)  # type: ignore[arg-type]
-    if reference is None:
+    if match[0] == "$${":
         return Part("text", "${")
+    reference = reference or ""
     if reference.startswith("file:"):
         path = Template.parse(reference.removeprefix("file:"), folder)
         if "data" in path.names:
@@ -142,8 +144,12 @@ def _part(match: re.Match[str], folder: Path) -> Part:
             raise ValueError(f"cannot read {error.filename}: {error.strerror}") from None
     variable = _VARIABLE.fullmatch(reference)
     if not variable:
-        raise ValueError(f"{match[0]} is not ${{VAR}}, ${{VAR:-default}} or ${{file:PATH}}")
+        raise ValueError(
+            f"{match[0]} is not ${{VAR}}, ${{VAR:-default}} or ${{file:PATH}}; write $${{ for the text ${{"
+        )
     value, default = os.environ.get(variable[1]), variable[2]
+    if default and _REFERENCE.search(default):
+        raise ValueError(f"the default of {variable[1]} is plain text: put other references after the }}")
     if not value and default is not None:
         return Part("text", default)
     if value is None:

@@ -71,7 +71,7 @@ class Address(msgspec.Struct, frozen=True):
     @classmethod
     def parse(cls, text: str) -> Self:
         host, _, port = text.rpartition(":")
-        if not host or not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
+        if not host or "/" in host or not re.fullmatch(r"[0-9]{1,5}", port) or int(port) > 65535:
             raise ValueError(f"{text!r} is not a host and port, such as 127.0.0.1:8080")
         return cls(host.strip("[]"), int(port))
 

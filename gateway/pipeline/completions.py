@@ -22,10 +22,10 @@ async def complete(runtime: Runtime, request: Request) -> Json:
     context: Json | None = object_at(object_at(request.params, "context"), "arguments")
     if ref["type"] == "ref/prompt":
         target = await route_name(runtime, request, "prompts", ref.get("name"))
-        data = data_of(runtime, request, target)
-        context = target.decision.checked_completion(argument, context or {}, request.caller, data)
     else:
         target = await route_template(runtime, request, ref.get("uri"))
+    data = data_of(runtime, request, target)
+    context = target.decision.checked_completion(argument, context or {}, request.caller, data)
     server = await listing_of(target.upstream, request, SERVER)
     if context is None or not target.decision.allowed or "completions" not in server.capabilities:
         return signed({"resultType": "complete", "completion": {"values": []}})

@@ -122,11 +122,16 @@ async def route_template(runtime: Runtime, request: Request, template: object) -
         upstream
         for upstream in runtime.upstreams.values()
         if upstream.serves(request.caller)
-        and len(template) <= MAX_URI_LENGTH
-        and runtime.policies.decide_template(upstream.name, template, request.caller).listed
+        and runtime.policies.offers(upstream.name, "resources", request.caller)
     ]
     listings = await _listings(runtime, request, offering, "resourceTemplates")
-    having = [upstream for upstream, listing in listings if template in listing.items]
+    # Only a backend's own template is compared with the policy: that is too slow for whatever a client sends.
+    having = [
+        upstream
+        for upstream, listing in listings
+        if template in listing.items
+        and runtime.policies.decide_template(upstream.name, template, request.caller).listed
+    ]
     if len(having) != 1:
         raise Refusal("policy", "Resource not found", data={"uri": template[:MAX_URI_LENGTH]})
     decision = runtime.policies.decide_template(having[0].name, template, request.caller)

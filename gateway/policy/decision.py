@@ -16,10 +16,12 @@ from gateway.policy.rules import Rule
 from gateway.protocol.errors import Failure
 from gateway.protocol.messages import Json, object_at
 
+_NO_SCOPES: frozenset[Scope] = frozenset()
+
 
 class Grant(Section, frozen=True, kw_only=True):
     where: Where = Where()
-    scopes: frozenset[Scope] = frozenset()
+    scopes: frozenset[Scope] = _NO_SCOPES
     """The caller needs all of them."""
     step_up: bool = False
     """List it without the scopes too, and answer a call with a challenge for them."""
@@ -44,6 +46,8 @@ class Grant(Section, frozen=True, kw_only=True):
     """Arguments to record in the audit log."""
 
     def __post_init__(self) -> None:
+        if not self.scopes and self.scopes is not _NO_SCOPES:
+            raise KeyProblem("scopes", "is empty; if every caller is meant, leave it out")
         if self.step_up and not self.scopes:
             raise KeyProblem("step_up", "needs `scopes` to ask for")
 

@@ -1,13 +1,14 @@
 """The folder of policies: one decision for lists, calls, completions and subscriptions."""
 
 import os
+import re
 from pathlib import Path
 from typing import Literal
 
 from yaml import Node, ScalarNode
 
 from gateway.base.principal import Principal
-from gateway.config.reader import ConfigError, read_file
+from gateway.config.reader import ConfigError, keys_of, read_file
 from gateway.config.settings import Settings
 from gateway.policy.decision import DEFAULT_DENY, Decision
 from gateway.policy.document import Document, Kind
@@ -57,7 +58,8 @@ class Policies:
                 document = read_file(path, Document)
             except ConfigError:
                 # A disabled backend's file may well use variables that are not set.
-                if (name := _backend_named_in(path)) in settings.backends:
+                name = _backend_named_in(path)
+                if name is None or name in settings.backends:
                     raise
             else:
                 name = document.backend or path.stem
@@ -124,6 +126,10 @@ def _policy_files(folder: Path) -> list[Path]:
     return [path for path in paths if path.suffix.lower() in (".yaml", ".yml") and path.name[0] not in ".#~"]
 
 
-def _backend_named_in(path: Path) -> str:
-    named = read_file(path, dict[str, Node]).get("backend")
-    return named.value if isinstance(named, ScalarNode) and named.value else path.stem
+def _backend_named_in(path: Path) -> str | None:
+    """None if that is in doubt, as when `backend` itself may be misspelt."""
+    keys = read_file(path, dict[str, Node])
+    if isinstance(named := keys.get("backend"), ScalarNode):
+        return str(named.value) if re.fullmatch(r"[^$]+", named.value) else None
+    known = keys_of(Document).keys() - {"backend"}
+    return path.stem if all(key in known or key.startswith("x-") for key in keys) else None

@@ -18,13 +18,16 @@ from gateway.policy.entries import Context, Entry
 from gateway.policy.names import shadowed_by
 from gateway.policy.paths import loosely
 from gateway.policy.patterns import ANYTHING, Pattern, Wildcard
-from gateway.policy.uris import Uri, normalised, read_uri
+from gateway.policy.uris import Uri, read_uri
 
 MAX_TEMPLATE_LENGTH = 1024
+MAX_TEMPLATE_VARIABLES = 16
 
 _CLAIM = re.compile(r"\{(?:tenant|user)\}")
 _CLAIM_BESIDE_WILDCARD = re.compile(r"\}[\w.@~-]*\*|\*[\w.@~-]*\{")
-_EXPRESSION = re.compile(r"(\{[^{}]*\})")
+_EXPRESSION = re.compile(r"\{[^{}]*\}")
+_SEGMENT, _SEGMENTS = "\ue001", "\ue002"
+_VARIABLE_START = re.compile(f"[{{{_SEGMENT}{_SEGMENTS}]")
 _SOMEONE = Principal(tenant="\x01", user="\x02")
 """Stands for any caller: no pattern spells these claims."""
 
@@ -80,32 +83,33 @@ class ResourceTable:
 
     def decide_template(self, uri_template: str, caller: Principal) -> Decision:
         """Listed if some expansion may be read. Allowed, and so completed, only if every one may."""
-        if len(uri_template) > MAX_TEMPLATE_LENGTH:
+        if (
+            len(uri_template) > MAX_TEMPLATE_LENGTH
+            or len(_VARIABLE_START.findall(uri_template)) > MAX_TEMPLATE_VARIABLES
+        ):
             return DEFAULT_DENY
         decisions = []
-        for text in self._telling_expansions(uri_template, caller):
-            uri = read_uri(text)
-            match = uri and self.match(uri, caller)
-            decisions.append(match.decision if match else DEFAULT_DENY)
-        best = max(decisions, key=lambda decision: (decision.allowed, decision.listed), default=DEFAULT_DENY)
+        for marked in dict.fromkeys(_marked(uri_template, query=query) for query in (False, True)):
+            general = read_uri(marked)
+            if general is None:
+                return DEFAULT_DENY
+            for text in self._telling_expansions(general.normal, caller):
+                uri = read_uri(text)
+                match = uri and self.match(uri, caller)
+                decisions.append(match.decision if match else DEFAULT_DENY)
+        best = max(decisions, key=lambda decision: (decision.allowed, decision.listed))
         return msgspec.structs.replace(best, allowed=all(d.allowed for d in decisions), is_template=True)
 
-    def _telling_expansions(self, uri_template: str, caller: Principal) -> Iterator[str]:
+    def _telling_expansions(self, marked: str, caller: Principal) -> Iterator[str]:
         """The most general expansion, and one for each entry that can match any."""
-        try:
-            narrow, wide = _expansions(uri_template, wide=False), _expansions(uri_template, wide=True)
-        except UnicodeError:
-            yield "\\"
-            return
-        yield "".join(
-            t if isinstance(t, str) else ANYTHING if t.stops else f"{ANYTHING}/{ANYTHING}" for t in narrow
-        )
-        if re.search(r"\{[?&#]", uri_template):
-            yield _EXPRESSION.sub(lambda found: "?" * (found[0][1] in "?&#") + ANYTHING, uri_template)
+        yield marked.replace(_SEGMENT, ANYTHING).replace(_SEGMENTS, f"{ANYTHING}/{ANYTHING}")
+        narrow, wide = _expansions(marked), _expansions(loosely(marked).replace(_SEGMENT, _SEGMENTS))
         rendered = [(template.render(caller), entry) for template, entry in self._ordered]
         for text, entry in (*self._exact.items(), *rendered):
-            expansions = narrow if entry.decide(caller).listed else wide
-            if common := patterns.common_text(expansions, _pattern(text, entry.denies)):
+            common = patterns.common_text(narrow, _pattern(text, entry.denies))
+            if common is None and not entry.decide(caller).allowed:
+                common = patterns.common_text(wide, _pattern(loosely(text), entry.denies))
+            if common:
                 yield common
 
     def _add(self, template: Template, entry: Entry) -> None:
@@ -156,18 +160,22 @@ def _matchers(text: str, denies: bool) -> tuple[Callable[[str], bool], Callable[
     return patterns.compiled(_pattern(text, denies)), patterns.compiled(_pattern(loosely(text), denies))
 
 
-def _expansions(uri_template: str, *, wide: bool) -> Pattern:
-    """An RFC 6570 template as a pattern. Many servers let the last variable hold slashes."""
-    pieces = [piece for piece in _EXPRESSION.split(normalised(uri_template)) if piece]
-    pieces = [piece for piece in pieces if wide or piece[:2] not in ("{?", "{&", "{#")]
+def _marked(uri_template: str, *, query: bool) -> str:
+    """An RFC 6570 template with a mark for each variable. Many servers let the last one hold slashes."""
+    if not query:
+        uri_template = re.sub(r"\{[?&#][^{}]*\}", "", uri_template)
+
+    def mark(expression: re.Match[str]) -> str:
+        operator = expression[0][1]
+        spans = operator in "+/?&#" or expression[0].endswith("*}") or expression.end() == len(uri_template)
+        return operator * (operator in "/.;?&#") + (_SEGMENTS if spans else _SEGMENT)
+
+    return _EXPRESSION.sub(mark, uri_template)
+
+
+def _expansions(marked: str) -> Pattern:
+    variable = {_SEGMENT: Wildcard("/?#"), _SEGMENTS: Wildcard()}
     pattern: list[str | Wildcard] = []
-    for n, piece in enumerate(pieces, 1):
-        if not _EXPRESSION.fullmatch(piece):
-            pattern += piece
-            continue
-        spans = wide or n == len(pieces) or piece[1] in "+/" or piece.endswith("*}")
-        pattern += [piece[1]] * (piece[1] in "/.;")
-        pattern += [Wildcard("/", repeats=False)] * (piece[1] not in "?&#") + [
-            Wildcard("" if spans else "/?#")
-        ]
+    for character in marked:
+        pattern += [Wildcard("/", repeats=False), variable[character]] if character in variable else character
     return tuple(pattern)

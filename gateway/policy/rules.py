@@ -111,6 +111,8 @@ class Rule(Keywords, frozen=True, kw_only=True, dict=True):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.except_ and self.under is None:
+            raise KeyProblem("except", "needs `under`")
         checks = self.confines or self.given()
         if self.set and (checks or self.optional is not None):
             raise KeyProblem("set", "fixes the value, so the other keys here can never apply")
@@ -118,8 +120,6 @@ class Rule(Keywords, frozen=True, kw_only=True, dict=True):
             raise ValueError("this rule is empty")
         if self.under is not None and self.hosts is not None:
             raise KeyProblem("hosts", "does not go with `under`: no value is both a path and a URL")
-        if self.except_ and self.under is None:
-            raise KeyProblem("except", "needs `under`")
         for root in self.under or ():
             if not root.parts or not (root.parts[0].kind == "data" or root.parts[0].text.startswith("/")):
                 raise KeyProblem("under", f"{str(root)!r} must start with / or {{data}}")
@@ -160,7 +160,10 @@ class Rule(Keywords, frozen=True, kw_only=True, dict=True):
         implied = [name for name, keywords in _KEYWORDS_BY_TYPE.items() if not keywords.isdisjoint(schema)]
         if implied:
             schema.setdefault("type", implied)
-        return compile_schema(schema)
+        compiled = compile_schema(schema)
+        for pattern in compiled.unchecked:
+            raise ValueError(f"the pattern {pattern!r} is too large, or cannot be matched in linear time")
+        return compiled
 
 
 def _as_json(value: Any) -> Any:

@@ -37,10 +37,10 @@ def read_uri(text: str) -> Uri | None:
             return None
         text = text[: len(text) - len(path + rest)] + resolved + rest
     try:
-        normal = normalised(text)
+        normal = _normalised(text)
     except UnicodeError:
         return None
-    loose, bare = loosely(normal), loosely(normalised(text.removesuffix(rest))).rstrip("/")
+    loose, bare = loosely(normal), loosely(_normalised(text.removesuffix(rest))).rstrip("/")
     # After an empty segment, the rest is an absolute path to a backend that joins it to a folder.
     doubled = "//" in bare.replace("://", ":")
     if doubled or climbs(loose) or CONTROL.search(loose.replace("\n", "")):
@@ -48,8 +48,8 @@ def read_uri(text: str) -> Uri | None:
     return Uri(text, normal, frozenset({loose, bare, bare + "/"}))
 
 
-def normalised(text: str) -> str:
-    """Only what RFC 3986 and the scheme hold to be the same resource. Also used on patterns."""
+def _normalised(text: str) -> str:
+    """Only what RFC 3986 and the scheme hold to be the same resource."""
     scheme, authority, path, rest = _split(text)
     scheme = scheme.lower()
     if scheme in DEFAULT_PORTS and authority:
