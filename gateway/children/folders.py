@@ -10,15 +10,18 @@ from gateway.config.settings import Settings
 
 def data_folder(settings: Settings, backend: str, caller: Principal) -> Path:
     """The `{data}` of the caller's instance. No such folder lies inside another."""
-    root = settings.data_dir / "instances" / folder_name(backend)
-    isolation = settings.backends[backend].isolation  # type: ignore[index]
+    root = settings.data_dir / "instances" / backend_folder(backend)
+    isolation = settings.backends[backend].isolation
     if isolation == "shared":
         return root / "shared"
-    tenant = root / folder_name(caller.tenant)
-    return tenant / ("tenant" if isolation == "tenant" else folder_name(caller.user))
+    tenant = root / digest(caller.tenant)
+    return tenant / ("tenant" if isolation == "tenant" else digest(caller.user))
 
 
-def folder_name(text: str) -> str:
-    """Readable at its start; the digest keeps it short, and distinct where a file system folds case."""
-    digest = hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]
-    return f"{re.sub(r'[^A-Za-z0-9]', '_', text[:24]).lower()}-{digest}"
+def backend_folder(backend: str) -> str:
+    return f"{re.sub(r'[^A-Za-z0-9]', '_', backend[:24]).lower()}-{digest(backend)[:16]}"
+
+
+def digest(text: str) -> str:
+    """Short, distinct where a file system folds case, and no use to a child that can list the folder."""
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()[:32]

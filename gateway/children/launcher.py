@@ -1,71 +1,35 @@
 """Starts the instances of one stdio backend."""
 
-import asyncio
 import os
-import shutil
-import signal
-import tempfile
+import sys
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from functools import partial
+from pathlib import Path
 
 from gateway.base.principal import Principal
+from gateway.base.tasks import SingleFlight
+from gateway.children import confine
+from gateway.children.arguments import Arguments, sandbox_of, with_secrets_read
 from gateway.children.folders import data_folder
+from gateway.children.keeper import Plan
+from gateway.children.packages import Package, PackageSource
+from gateway.children.plans import Draft, runs_containers
+from gateway.children.process import Child, launch
+from gateway.children.seccomp import can_filter
+from gateway.config.backends import BackendSettings
 from gateway.config.settings import Settings
 from gateway.protocol.errors import Failure
 
-
-class Child(asyncio.SubprocessProtocol):
-    pid: int
-
-    def __init__(
-        self,
-        folder: str,
-        on_stdout: Callable[[bytes], None],
-        on_stderr: Callable[[bytes], None],
-        on_exit: Callable[[int], None],
-    ) -> None:
-        self._folder = folder
-        self._outputs = {1: on_stdout, 2: on_stderr}
-        self._on_exit = on_exit
-        self._exited = asyncio.Event()
-
-    def connection_made(self, transport: Any) -> None:
-        self._transport = transport
-        self._stdin = transport.get_pipe_transport(0)
-        self.pid = transport.get_pid()
-
-    def pipe_data_received(self, fd: int, data: bytes) -> None:
-        self._outputs[fd](data)
-
-    def process_exited(self) -> None:
-        self._exited.set()
-        asyncio.get_running_loop().call_later(0.02, self._on_exit, self._transport.get_returncode())
-
-    def write(self, data: bytes) -> None:
-        if not self._stdin.is_closing():
-            self._stdin.write(data)
-
-    def unsent(self) -> int:
-        return int(self._stdin.get_write_buffer_size())
-
-    async def stop(self) -> None:
-        self._stdin.close()
-        for number in (signal.SIGTERM, signal.SIGKILL):
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._exited.wait(), 1)
-            with suppress(ProcessLookupError):
-                os.killpg(self.pid, number)
-        await self._exited.wait()
-        self._transport.close()
-        await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+__all__ = ["Child", "Launcher", "confinement_warning"]
 
 
 class Launcher:
     def __init__(self, name: str, settings: Settings) -> None:
         self._name = name
         self._settings = settings
-        self._backend = settings.backends[name]  # type: ignore[index]
+        self._backend = settings.backends[name]
+        self._source = PackageSource.of(name, settings, self._backend)
+        self._fetches: SingleFlight[Package] = SingleFlight()
 
     async def start(
         self,
@@ -76,27 +40,74 @@ class Launcher:
         on_stderr: Callable[[bytes], None],
         on_exit: Callable[[int], None],
     ) -> Child:
-        backend = self._backend
-        assert backend.command
-        folder = tempfile.mkdtemp(prefix="mcp-")
-        data = f"{folder}/data" if scratch else str(data_folder(self._settings, self._name, caller))
-        if "data" in backend.names:
-            os.makedirs(data, exist_ok=True)
-        env = {"PATH": os.environ.get("PATH", os.defpath), "HOME": folder, "TMPDIR": folder}
-        env |= {name: value.render(caller, data) for name, value in backend.env.items()}
+        """With `scratch`, `{data}` is an empty folder that goes when the child does.
+
+        No callback is called before this returns. `on_exit` gets the status as a shell reports it.
+        """
+        backend = with_secrets_read(self._backend, caller)
         try:
-            _, child = await asyncio.get_running_loop().subprocess_exec(
-                lambda: Child(folder, on_stdout, on_stderr, on_exit),
-                backend.command,
-                *(argument.render(caller, data) for argument in backend.args),
-                env=env,
-                cwd=backend.cwd or self._settings.file.parent,
-                start_new_session=True,
-            )
-        except OSError as error:
+            package = await self._fetches.run(None, self._source.get) if self._source else None
+            make_plan = partial(self._plan, backend, caller, scratch, package)
+            return await launch(make_plan, on_stdout, on_stderr, on_exit)
+        except (OSError, ValueError) as error:
             raise Failure("backend_down", "The backend could not be started.", detail=str(error)) from None
-        return child
+
+    def _plan(
+        self, backend: BackendSettings, caller: Principal, scratch: bool, package: Package | None
+    ) -> Plan:
+        settings = self._settings
+        with Draft(settings, backend) as draft:
+            data = draft.folder / "data" if scratch else data_folder(settings, self._name, caller)
+            if "data" in backend.names:
+                settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+                data.mkdir(mode=0o700, parents=True, exist_ok=True)
+                draft.access.own(data, confine.WRITE)
+            draft.add_variables({name: text.render(caller, str(data)) for name, text in backend.env.items()})
+            argv = [draft.command(), *(argument.render(caller, str(data)) for argument in backend.args)]
+            if package and self._source:
+                argv[: 1 + self._source.length] = package.argv
+                draft.access.own(Path(package.folder), confine.READ)
+                draft.env["PATH"] = f"{os.path.dirname(argv[0])}{os.pathsep}{draft.env['PATH']}"
+            arguments = Arguments(settings, backend, caller, str(data))
+            draft.grant_arguments(arguments)
+            draft.grant_sandbox(arguments)
+            draft.grant_command(argv[0])
+            return draft.plan(draft.avoid_dotenv(argv), sandbox_of(backend))
 
 
 def confinement_warning(settings: Settings) -> str | None:
-    return "child processes are not confined"
+    """What is not confined on this host, although the config does not opt out."""
+    backends = {
+        name: each for name, each in settings.backends.items() if each.command and each.sandbox != "off"
+    }
+    containers = [name for name, backend in backends.items() if runs_containers(backend)]
+    ports = [sandbox_of(backend).ports for name, backend in backends.items() if name not in containers]
+    problems = _platform_gaps(ports) if ports else []
+    if containers:
+        problems.append(
+            f"only the container engine confines {', '.join(containers)}; `sandbox` has no effect"
+        )
+    return "; ".join(problems) or None
+
+
+def _platform_gaps(ports: list[tuple[int, ...] | None]) -> list[str]:
+    version = confine.landlock_version()
+    if not version:
+        return [
+            f"child processes are NOT confined, as this {sys.platform} host has no Landlock: "
+            "they can read the gateway's config and keys, and each other's files"
+        ]
+    # Without the filter, even `network: false` is left to Landlock.
+    by_port = any(ports) or (() in ports and not can_filter())
+    gaps = {
+        "empty any file of the gateway's user (Linux 6.2 stops that)": version < confine.TRUNCATE_VERSION,
+        "connect to any TCP port (Linux 6.7 stops that)": by_port and version < confine.TCP_VERSION,
+        "send signals to the gateway (Linux 6.12 stops that)": version < confine.SCOPES_VERSION,
+        "connect to Unix sockets, such as Docker's (Linux 7.1 stops that)": version < confine.UNIX_VERSION,
+        "send UDP to any port (Linux 7.2 stops that)": by_port and version < confine.UDP_VERSION,
+        "make any system call, as there is no filter for this processor": not can_filter(),
+        "escape their limits and outlive their instance, as /proc lists no children": not os.path.exists(
+            "/proc/thread-self/children"
+        ),
+    }
+    return [f"on this host, child processes can {gap}" for gap, is_open in gaps.items() if is_open]

@@ -1,0 +1,44 @@
+# The parent of one child, outside its sandbox. It is a shell because it lasts as long as the child
+# does, and a shell costs next to no memory.
+#
+# On Linux it is a subreaper, so every orphan among the child's descendants becomes its own child,
+# and it gets SIGTERM when the gateway dies. When the child exits, or on SIGTERM, it ends them all.
+#
+# Arguments: a folder to remove at the end, then the command. Standard input is for the command.
+# Standard output gets the command's exit status.
+folder=$1
+shift
+
+# Signals the child's group and our own children. Fails if there is nobody left.
+signal_all() {
+  ours=
+  read -r ours <"/proc/$$/task/$$/children"
+  kill "-$1" "-$child" $ours || [ -n "$ours" ]
+}
+
+# While the shell waits for this, it reaps whoever else has exited.
+pause() {
+  sleep 0.02
+}
+
+finish() {
+  trap '' TERM
+  child=$!
+  if [ -n "$child" ] && signal_all TERM; then
+    turns=0
+    while [ $((turns += 1)) -le 50 ] && signal_all 0; do pause; done
+    while signal_all KILL; do pause; done
+  fi
+  wait "$child"
+  echo $?
+  rm -rf -- "$folder" || { chmod -R u+rwx "$folder" && rm -rf -- "$folder"; }
+  exit
+}
+
+trap finish TERM
+exec 3<&0 </dev/null
+"$@" <&3 3<&- >/dev/null &
+exec 3<&-
+wait $!
+echo $?
+finish

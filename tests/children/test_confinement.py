@@ -1,0 +1,278 @@
+"""A child tries each thing that it must not do, and the things next to them that it may."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import gateway
+from gateway.children import confine
+from gateway.children.folders import data_folder
+from gateway.children.launcher import confinement_warning
+from gateway.config.reader import ConfigError
+from gateway.config.template import MissingSecret
+from tests.children.hosting import ALICE, BOB, DENIED, PROBE, family, probe, put
+
+GATEWAY_FILES = (
+    "gateway.yaml.bak",
+    ".env",
+    "audit.jsonl",
+    "audit.jsonl.1",
+    "data/keys/signing",
+    "policies/one.yaml",
+    "vault/static",
+    "vault/globex/crm",
+    "tls/client",
+    ".git/config",
+    "docker-compose.yml",
+)
+
+
+def held_back(action, since):
+    """Older kernels cannot stop everything, and then start-up has to say so."""
+    return action if confine.landlock_version() >= since else None
+
+
+@pytest.mark.parametrize(
+    "way", ["unnamed", "script beside", "folder in args", "parent in sandbox", "each named"]
+)
+async def test_a_child_cannot_touch_the_gateways_files(host, way):
+    site = host.folder
+    files = [put(site / name) for name in GATEWAY_FILES] + [site / "gateway.yaml"]
+    backend = {
+        "unnamed": probe(),
+        "script beside": {"command": sys.executable, "args": [put(site / "s.py", PROBE.read_text()).name]},
+        "folder in args": probe("."),
+        "parent in sandbox": probe(sandbox={"write": [".."], "read": ["/"]}),
+        "each named": probe("gateway.yaml", "audit.jsonl", "data", "data/keys", "policies", "vault/static"),
+    }[way]
+    other = {
+        "url": "https://127.0.0.1/mcp",
+        "headers": {"A": "${file:vault/static}", "B": "${file:vault/{tenant}/crm}"},
+        "tls": {"cert": "tls/cert", "key": "tls/client"},
+    }
+    child = await host.start(backend, others={"crm": other}, audit="audit.jsonl")
+    for file in files:
+        assert await child.read(file) == DENIED, file
+        assert await child.write(file) == DENIED, file
+        assert await child.attempt(f"os.unlink('{file}')") == DENIED, file
+        assert await child.attempt(f"os.link('{file}', os.environ['HOME'] + '/x')") in (DENIED, "EXDEV")
+    assert await child.write(site / "policies/new.yaml") == DENIED
+    assert await child.attempt(f"os.rename('{site}/policies', '{site}/old')") == DENIED
+
+
+async def test_the_rest_of_a_folder_that_holds_the_config_stays_usable(host):
+    notes = put(host.folder / "notes/a.txt")
+    child = await host.start(probe(host.folder))
+    assert await child.read(notes) == "marker"
+    assert await child.write(notes.with_name("b.txt")) == "written"
+
+
+async def test_links_to_the_gateways_files_cannot_be_replaced_or_followed(host, tmp_path):
+    shared = tmp_path / "shared"
+    policy = put(shared / "rules/one.yaml")
+    (host.folder / "rules").mkdir(parents=True)
+    (host.folder / "rules/one.yaml").symlink_to(policy)
+    (shared / "current").symlink_to(host.folder / "rules")
+    child = await host.start(probe(shared), policies=str(shared / "current"))
+    assert await child.write(policy) == DENIED
+    assert await child.attempt(f"os.unlink('{shared}/current')") == DENIED
+
+
+async def test_a_child_cannot_reach_the_gateways_process_or_another_instance(host):
+    alice = await host.start(probe("{data}", env={"TOKEN": "{user}"}))
+    bob = await host.start(caller=BOB)
+    keeper = family(bob.child.pid)[0].pid
+    for pid in (os.getpid(), alice.child.pid, keeper):
+        for entry in ("environ", "mem", "maps", "fd/0", "cwd/x", f"task/{pid}/environ"):
+            assert await bob.read(f"/proc/{pid}/{entry}") == DENIED, entry
+        assert await bob.attempt(f"__import__('resource').prlimit({pid}, 7)") == DENIED
+        assert await bob.attempt(f"os.kill({pid}, 0)") == held_back("EPERM", confine.SCOPES_VERSION)
+    assert "TOKEN=bob" in await bob.read("/proc/self/environ")
+    for folder in await alice.attempt("[os.environ['HOME'], os.environ['TMPDIR'], sys.argv[1]]"):
+        assert await alice.write(f"{folder}/mine") == "written"
+        assert await bob.read(f"{folder}/mine") == DENIED
+        assert await bob.write(f"{folder}/his") == DENIED
+        assert await bob.attempt(f"os.listdir('{folder}')") == DENIED
+
+
+async def test_a_child_gets_the_temporary_folder_without_the_homes_in_it(host, tmp_path, monkeypatch):
+    (temporary := tmp_path / "tmp").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    earlier = await host.start(probe())
+    alice = await host.start(probe(temporary))
+    bob = await host.start(caller=BOB)
+    for other in (earlier, alice):
+        assert await bob.read(put(Path(await other.attempt("os.environ['HOME']"), "mine"))) == DENIED
+
+
+async def test_a_child_cannot_change_the_gateways_code_or_read_the_hosts_secrets(host):
+    package = Path(gateway.__file__).parent
+    child = await host.start(probe(package.parent))
+    for file in (package / "__init__.py", Path(sys.prefix, "pyvenv.cfg"), "/proc/sys/kernel/hostname"):
+        assert await child.attempt(f"os.open('{file}', os.O_WRONLY)") in (DENIED, "EROFS")
+    assert await child.attempt("os.open('/etc/shadow', os.O_RDONLY)") == DENIED
+    assert await child.attempt(f"os.listdir('{Path.home()}')") == DENIED
+
+
+async def test_the_environment_is_built_from_nothing(host, monkeypatch):
+    monkeypatch.setenv("GATEWAY_SECRET", "marker")
+    monkeypatch.setenv("HTTPS_PROXY", "http://name:marker@127.0.0.1:1")
+    child = await host.start(probe(env={"odd-name": "{tenant} é"}))
+    env = dict(entry.split("=", 1) for entry in (await child.read("/proc/self/environ")).split("\0")[:-1])
+    assert env.pop("odd-name") == "acme é"
+    assert env["PATH"] == os.environ["PATH"]
+    rest = {name for name in env if not name.startswith("LC_")} - {"LANG", "TZ", "USER", "LOGNAME"}
+    assert rest - {"PYTHONUSERBASE"} == {"PATH", "HOME", "TMPDIR"}
+    assert await child.attempt("sorted(os.listdir('/proc/self/fd'))") == ["0", "1", "2", "3"]
+
+
+async def test_folders_in_args_are_writable_and_files_readable(host, tmp_path):
+    folder, flagged, file, unnamed = (put(tmp_path / name / "f") for name in "abcd")
+    child = await host.start(probe(folder.parent, f"--root={flagged.parent}", file, "/", "x" * 5000))
+    assert [await child.write(path) for path in (folder, flagged, file)] == ["written", "written", DENIED]
+    assert [await child.read(path) for path in (file, unnamed)] == ["marker", DENIED]
+
+
+async def test_a_templated_folder_is_made_and_is_its_tenants_alone(host):
+    put(host.folder / "files/globex/plan")
+    script = put(host.folder / "server.py", PROBE.read_text())
+    args = [str(script), "files/{tenant}", "{data}/db/main.sqlite", "org/{user}"]
+    child = await host.start({"command": sys.executable, "args": args})
+    assert await child.write("files/acme/new") == "written"
+    assert await child.attempt("Path(sys.argv[2]).write_text('x')") == 1
+    assert await child.read("files/globex/plan") == DENIED
+    assert not (host.folder / "org").exists()
+
+
+async def test_a_claim_or_a_callers_secret_never_names_a_folder(host, tmp_path):
+    files = [put(host.folder / "alice/f"), put(tmp_path / "elsewhere/f")]
+    put(host.folder / "vault/alice", str(files[1].parent))
+    child = await host.start(probe("{user}", "--as={user}", "${file:vault/{user}}"))
+    assert [await child.read(file) for file in files] == [DENIED, DENIED]
+    with pytest.raises(MissingSecret):
+        await host.start(caller=BOB)
+
+
+async def test_a_link_that_one_child_plants_gives_the_next_nothing(host, tmp_path):
+    private = put(tmp_path / "private/f")
+    (work := tmp_path / "work").mkdir()
+    first = await host.start(probe("{data}/sub", work, work / "input"))
+    plant = f"[os.rmdir(sys.argv[1])] + [os.symlink('{private.parent}', sys.argv[n]) for n in (1, 3)]"
+    assert await first.attempt(plant) == [None] * 3
+    put(work / ".venv/pyvenv.cfg", f"home = {private.parent}/bin")
+    put(work / ".venv/bin/python", "", 0o755)
+    put(work / ".venv/lib/python3.11/site-packages/x.pth", str(private.parent))
+    (work / "node_modules").symlink_to(private.parent)
+    assert await (await host.start()).read(private) == DENIED
+
+
+async def test_scratch_data_is_empty_and_goes_while_real_data_lasts(host):
+    real = await host.start(probe("{data}"))
+    assert await real.attempt("Path(sys.argv[1], 'kept').write_text('x')") == 1
+    await real.child.stop()
+    scratch = await host.start(scratch=True)
+    folder, content = await scratch.attempt("[sys.argv[1], os.listdir(sys.argv[1])]")
+    kept = data_folder(host.settings, "one", ALICE) / "kept"
+    assert (content, await scratch.read(kept)) == ([], DENIED)
+    await scratch.child.stop()
+    assert kept.exists() and not os.path.exists(folder)
+
+
+async def test_sandbox_read_and_write(host, tmp_path):
+    readable = put(tmp_path / "reference/f")
+    dotted = put(host.folder / ".cloud/f")
+    sandbox = {"read": [str(readable.parent), ".cloud"], "write": ["out/{user}"]}
+    child = await host.start(probe(sandbox=sandbox))
+    assert [await child.read(readable), await child.read(dotted)] == ["marker", "marker"]
+    assert await child.write(readable) == DENIED
+    assert await child.write(host.folder / "out/alice/f") == "written"
+
+
+async def test_sandbox_off_opts_out(host):
+    child = await host.start(probe(sandbox="off"))
+    assert "backends" in await child.read(host.folder / "gateway.yaml")
+    assert confinement_warning(host.settings) is None
+
+
+@pytest.fixture
+def ports():
+    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
+        yield first.getsockname()[1], second.getsockname()[1]
+
+
+def connect(port, protocol=0):
+    return f"socket.socket(proto={protocol}).connect(('127.0.0.1', {port}))"
+
+
+async def test_the_network_is_open_by_default_with_names_and_authorities(host, ports):
+    child = await host.start(probe())
+    assert await child.attempt(f"socket.create_connection(('localhost', {ports[0]})).close()") is None
+    assert await child.read("/etc/resolv.conf") == Path("/etc/resolv.conf").read_text()
+    count = "__import__('ssl').create_default_context().cert_store_stats()"
+    outside = subprocess.check_output([sys.executable, "-c", f"print({count})"], env={}, text=True)
+    assert str(await child.attempt(count)) == outside.strip()
+
+
+async def test_network_false(host, ports):
+    child = await host.start(probe(sandbox={"network": False}))
+    assert await child.attempt(connect(ports[0])) == DENIED
+    assert await child.attempt("socket.socket(type=socket.SOCK_DGRAM)") == DENIED
+    assert await child.attempt("socket.socket(socket.AF_INET6)") == DENIED
+    assert await child.attempt("len(socket.socketpair())") == 2
+
+
+async def test_network_ports(host, ports):
+    listed, other = ports
+    child = await host.start(probe(sandbox={"network": [listed]}))
+    assert await child.attempt(connect(listed)) is None
+    assert await child.attempt(connect(other)) == held_back(DENIED, confine.TCP_VERSION)
+    assert await child.attempt(connect(other, socket.IPPROTO_MPTCP)) == DENIED
+    assert (
+        await child.attempt(f"socket.socket().sendto(b'x', socket.MSG_FASTOPEN, ('127.0.0.1', {other}))")
+        == DENIED
+    )
+    assert await child.attempt("socket.socket().listen()") == DENIED
+    datagram = "socket.socket(type=socket.SOCK_DGRAM).connect(('127.0.0.1', {}))"
+    assert await child.attempt(datagram.format(listed)) is None
+    assert await child.attempt(datagram.format(other)) == held_back(DENIED, confine.UDP_VERSION)
+
+
+async def test_a_unix_socket_is_reached_only_when_granted(host):
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as server:
+        server.bind(path := f"{folder}/s")
+        server.listen()
+        code = f"socket.socket(socket.AF_UNIX).connect('{path}')"
+        assert await (await host.start(probe())).attempt(code) == held_back(DENIED, confine.UNIX_VERSION)
+        assert await (await host.start(probe(sandbox={"write": [path]}))).attempt(code) is None
+
+
+@pytest.mark.parametrize("version", [1, 3, 4, 6, 9])
+async def test_older_kernels_still_keep_the_config(host, monkeypatch, version):
+    version = min(version, confine.landlock_version())
+    monkeypatch.setattr(confine, "landlock_version", lambda: version)
+    child = await host.start(probe(sandbox={"network": [443]}))
+    assert await child.read(host.folder / "gateway.yaml") == DENIED
+    signals_pass = await child.attempt(f"os.kill({os.getpid()}, 0)") is None
+    assert signals_pass == ("signals" in confinement_warning(host.settings))
+
+
+async def test_without_landlock_children_run_and_start_up_says_so(host, monkeypatch):
+    monkeypatch.setattr(confine, "landlock_version", lambda: 0)
+    assert await (await host.start(probe())).attempt("1") == 1
+    assert "NOT confined" in confinement_warning(host.settings)
+    host.configure({"url": "http://127.0.0.1:1/mcp"})
+    assert confinement_warning(host.settings) is None
+
+
+@pytest.mark.parametrize(
+    ("sandbox", "message"),
+    [({"network": [70000]}, "1 to 65535"), ({"memory": 512}, "give a unit"), ({"write": [""]}, "empty path")],
+)
+async def test_a_mistaken_sandbox_is_a_load_error(host, sandbox, message):
+    with pytest.raises(ConfigError, match=message):
+        host.configure(probe(sandbox=sandbox))
