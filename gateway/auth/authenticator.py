@@ -5,6 +5,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from hashlib import sha256
 
 from prometheus_client import Gauge
@@ -117,8 +118,13 @@ class Authenticator:
 
     def documents(self) -> dict[str, Json]:
         """By URL path: what is served with no token."""
-        jwks = self._assertion_keys.public()
-        return self._resource.documents | ({JWKS_PATH: jwks} if jwks["keys"] else {})
+        documents = self._resource.documents
+        # A damaged key file fails the calls that need it, and must not stop clients from signing in.
+        with suppress(ConfigError):
+            jwks = self._assertion_keys.public()
+            if jwks["keys"]:
+                return documents | {JWKS_PATH: jwks}
+        return documents
 
     async def _admit(self, token: str, digest: bytes) -> tuple[Principal, bool]:
         if not token:

@@ -72,6 +72,7 @@ class Endpoint:
         request.authorization = headers.get(b"authorization")
         caller = request.caller = await runtime.authenticator.authenticate(request.authorization)
         record.tenant, record.user, record.client = caller.tenant, caller.user, caller.client
+        record.token_id = caller.token_id
         request.limits = runtime.limits_of(caller.tenant)
 
         if method == "POST":

@@ -50,6 +50,9 @@ class Pipeline:
         task = request.task = asyncio.current_task()
         self.open.add(request)
         try:
+            # Checked again, since a revocation may have come while the body was being read.
+            if self.runtime.authenticator.is_revoked(request.caller):
+                raise _revoked()
             await limits.admit(self.runtime.store, request)
             if step is None:
                 raise Refusal("unknown_method", "Method not found", code=METHOD_NOT_FOUND, status=404)
@@ -98,7 +101,11 @@ class Pipeline:
     def _shut_out_revoked(self) -> None:
         for request in list(self.open):
             if self.runtime.authenticator.is_revoked(request.caller):
-                request.interrupt(Refusal("revoked", "Access has been revoked.", code=FORBIDDEN, status=403))
+                request.interrupt(_revoked())
+
+
+def _revoked() -> Refusal:
+    return Refusal("revoked", "Access has been revoked.", code=FORBIDDEN, status=403)
 
 
 def _call_tool(runtime: Runtime, request: Request) -> Awaitable[Json]:

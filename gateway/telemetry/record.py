@@ -15,6 +15,8 @@ class Record(msgspec.Struct):
     tenant: str = ""
     user: str = ""
     client: str = ""
+    token_id: str = ""
+    """What `revoke --token-id` takes. It grants nothing."""
     protocol: str = ""
     method: str = ""
     backend: str = ""

@@ -1,3 +1,7 @@
+import functools
+from contextlib import ExitStack
+from subprocess import PIPE, Popen
+
 import pytest
 import yaml
 
@@ -5,6 +9,7 @@ from gateway.auth.authenticator import Authenticator
 from gateway.config.settings import load_settings
 from gateway.store.memory import MemoryStore
 from tests.auth.issuer import URL, Issuer
+from tests.support.gateway import ROOT
 
 
 @pytest.fixture
@@ -41,3 +46,17 @@ async def authenticate_with(configure):
     yield start
     for authenticator in started:
         await authenticator.close()
+
+
+@pytest.fixture(scope="module")
+def oidc_provider():
+    """`oidc_provider("jwt")` or `("opaque")` gives the URL of a running npm oidc-provider."""
+    with ExitStack() as running:
+
+        @functools.cache
+        def start(token_format):
+            command = ["node", ROOT / "tests/node/fixtures/oidc.mjs", token_format]
+            process = running.enter_context(Popen(command, stdin=PIPE, stdout=PIPE, text=True))
+            return next(line for line in process.stdout if line.startswith("http")).strip()
+
+        yield start

@@ -1,9 +1,7 @@
-import asyncio
 import datetime
 import inspect
 import ipaddress
 import ssl
-import time
 
 import pytest
 from click.testing import CliRunner
@@ -13,6 +11,7 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 from gateway.cli import main
 from gateway.protocol.errors import Refusal
+from tests.support.waiting import eventually
 
 
 def bearer(token):
@@ -34,14 +33,11 @@ async def status(authenticator, token):
 
 
 async def until(probe, wanted=True):
-    deadline = time.monotonic() + 20
-    while True:
+    async def holds():
         found = probe()
-        found = await found if inspect.isawaitable(found) else found
-        if found == wanted:
-            return
-        assert time.monotonic() < deadline, f"still {found!r}, not {wanted!r}"
-        await asyncio.sleep(0.02)
+        return (await found if inspect.isawaitable(found) else found) == wanted
+
+    await eventually(holds)
 
 
 def run(config, command, *arguments):

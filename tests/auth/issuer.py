@@ -49,40 +49,10 @@ class Request(NamedTuple):
         return dict(zip(CLIENT, map(unquote, pair.split(":")), strict=True))
 
 
-class Server(ThreadingHTTPServer):
-    """Answers with what `self.answer(request)` returns: a status, a body and, optionally, headers."""
-
-    request_queue_size = 256
-
-    def __init__(self, tls=None):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        if tls:
-            self.socket = tls.wrap_socket(self.socket, server_side=True)
-        self.origin = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
-        self.requests = []
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *_):
-        self.shutdown()
-        self.server_close()
-
-    def handle_error(self, request, client_address):
-        """The gateway hangs up on answers that are too long or too late."""
-
-    def asked(self, ending):
-        return [request for request in self.requests if request.path.endswith(ending)]
-
-
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-        is_json = "json" in self.headers.get("Content-Type", "")
-        request = Request(
-            self.path, dict(self.headers), json.loads(body) if is_json else dict(parse_qsl(body))
-        )
+        request = Request(self.path, dict(self.headers), dict(parse_qsl(body)))
         self.server.requests.append(request)
         status, answer, *headers = self.server.answer(request)
         content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
@@ -98,10 +68,15 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-class Issuer(Server):
+class Issuer(ThreadingHTTPServer):
+    request_queue_size = 256
+
     def __init__(self, tls=None):
-        super().__init__(tls)
-        self.url = f"{self.origin}/realm"
+        super().__init__(("127.0.0.1", 0), _Handler)
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/realm"
+        self.requests = []
         self.audience = URL
         self.keys = [public_jwk("rsa"), public_jwk("ec"), public_jwk("ed")]
         self.metadata_path = "/realm/.well-known/openid-configuration"
@@ -118,9 +93,20 @@ class Issuer(Server):
         self.responsive = threading.Event()
         self.responsive.set()
 
-    def __exit__(self, *details):
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
         self.responsive.set()
-        super().__exit__(*details)
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, request, client_address):
+        """The gateway hangs up on answers that are too long or too late."""
+
+    def asked(self, ending):
+        return [request for request in self.requests if request.path.endswith(ending)]
 
     def entry(self, **keys):
         return present({"issuer": self.url, "tenant_claim": "org"} | keys)
@@ -141,6 +127,7 @@ class Issuer(Server):
         return token
 
     def answer(self, request):
+        """A status, a body and any headers."""
         self.responsive.wait()
         if self.broken:
             return self.broken
