@@ -1,0 +1,1 @@
+"""Measures the gateway beside its peers. Run it with scripts/bench."""

@@ -1,0 +1,207 @@
+"""The MCP server behind every contender. It does as little as it can, so that the bridge is the bottleneck.
+
+It imports nothing of the benchmark, since a sandboxed child may read this file alone.
+"""
+
+import argparse
+import asyncio
+import functools
+import os
+import sys
+import zlib
+from typing import Any
+
+import httptools
+import msgspec
+
+Json = dict[str, Any]
+MODERN, LEGACY = "2026-07-28", "2025-11-25"
+EMAIL = "ana.silva@example.com"
+encode, decode = msgspec.json.encode, msgspec.json.decode
+
+_INFO = {"name": "bench", "version": "1"}
+_PARAGRAPH = """## Order {number}
+
+The customer wrote "please ship it by Friday" and asked for the invoice in € (Zürich office, 東京 desk).
+\tif (order.total > {number}) {{ log("C:\\orders\\{number}.txt"); }}
+Nothing else has changed since the last review, so the remaining items stay as they were agreed. ✅
+Questions go to {email}, or see https://example.com/orders/{number}?view=full for the history.
+
+"""
+
+
+@functools.cache
+def document(shape: str, size: int) -> Any:
+    """Prose or records that take about `size` bytes as JSON, and never more."""
+    parts = []
+    while True:
+        number = len(parts)
+        part: Any = _PARAGRAPH.format(number=number, email=EMAIL)
+        if shape == "records":
+            part = {"id": number, "name": f'Café "{number}"', "price": number + 0.25, "sold": number % 3 == 0}
+            part |= {"tags": ["new", "eu"], "owner": {"email": EMAIL, "team": None}}
+        size -= len(encode(part)) + (1 if shape == "records" else -2)
+        if size < 2:
+            return parts if shape == "records" else "".join(parts)
+        parts.append(part)
+
+
+@functools.cache
+def encoded_document(shape: str, size: int) -> msgspec.Raw:
+    return msgspec.Raw(encode(document(shape, size)))
+
+
+def checksum(value: Any) -> int:
+    return zlib.crc32(encode(value))
+
+
+def tool_list(extra: int) -> list[Json]:
+    text = {"type": "string"}
+    records = {"type": "array", "items": {"type": "object", "properties": {"id": {"type": "integer"}}}}
+    tools = {
+        "echo": {"path": text, "limit": {"type": "integer"}},
+        "fetch": {"shape": text, "size": {"type": "integer"}},
+        "store": {"text": text, "records": records},
+        "ask": {},
+    } | {f"tool_{number}": {"query": text | {"description": "What to look for."}} for number in range(extra)}
+    return [
+        {
+            "name": name,
+            "description": f"Runs {name} on the records that the caller may see, and returns what it found.",
+            "inputSchema": {"type": "object", "properties": {"tag": text} | properties, "required": ["tag"]},
+        }
+        for name, properties in tools.items()
+    ]
+
+
+def question(tag: str) -> Json:
+    schema = {"type": "object", "properties": {"answer": {"type": "string"}}}
+    return {
+        "method": "elicitation/create",
+        "params": {"mode": "form", "message": tag, "requestedSchema": schema},
+    }
+
+
+def said(*texts: Any) -> Json:
+    return {"content": [{"type": "text", "text": text} for text in texts]}
+
+
+class Server:
+    def __init__(self, era: str, extra_tools: int) -> None:
+        self.modern = era == "modern"
+        self.tools = msgspec.Raw(encode(tool_list(extra_tools)))
+
+    def answer(self, body: bytes) -> bytes:
+        """Empty for a notification."""
+        message = decode(body)
+        if "id" not in message:
+            return b""
+        id, method, params = message["id"], message.get("method"), message.get("params", {})
+        if method is None:  # The answer to a question, whose id holds that of the call.
+            id, result = decode(id), said(message["result"]["content"]["answer"])
+        elif method != "tools/call":
+            result = self.describe(method, params)
+        elif params["name"] == "ask" and not self.modern:
+            return encode(
+                {"jsonrpc": "2.0", "id": encode(id).decode()} | question(params["arguments"]["tag"])
+            )
+        else:
+            result = self.call(params)
+        if result is None:
+            return encode(
+                {"jsonrpc": "2.0", "id": id, "error": {"code": -32601, "message": "No such method"}}
+            )
+        if self.modern:
+            result.setdefault("resultType", "complete")
+        return encode({"jsonrpc": "2.0", "id": id, "result": result})
+
+    def describe(self, method: str, params: Json) -> Json | None:
+        cacheable = {"ttlMs": 3_600_000, "cacheScope": "public"} if self.modern else {}
+        offer = {"capabilities": {"tools": {}}}
+        if method == "tools/list":
+            return {"tools": self.tools} | cacheable
+        if method == "server/discover" and self.modern:
+            meta = {"io.modelcontextprotocol/serverInfo": _INFO}
+            return offer | {"supportedVersions": [MODERN], "_meta": meta} | cacheable
+        if method == "initialize" and not self.modern:
+            return offer | {"protocolVersion": LEGACY, "serverInfo": _INFO}
+        return {} if method == "ping" else None
+
+    def call(self, params: Json) -> Json:
+        name, arguments = params["name"], params["arguments"]
+        tag = arguments["tag"]
+        if name == "fetch":
+            value = encoded_document(arguments["shape"], arguments["size"])
+            if arguments["shape"] == "text":
+                return said(tag, value)
+            return said(tag) | {"structuredContent": {"records": value}}
+        if name == "store":
+            return said(tag, str(checksum(arguments.get("text") or arguments["records"])))
+        if name == "ask" and "inputResponses" in params:
+            return said(params["inputResponses"]["only"]["content"]["answer"])
+        if name == "ask":
+            return {"resultType": "input_required", "inputRequests": {"only": question(tag)}}
+        return said(tag)
+
+
+def serve_stdio(server: Server) -> None:
+    pending = bytearray()
+    while chunk := os.read(0, 2**18):
+        pending += chunk
+        if b"\n" in chunk:
+            *lines, pending = pending.split(b"\n")
+            sys.stdout.buffer.writelines(reply + b"\n" for line in lines if (reply := server.answer(line)))
+            sys.stdout.buffer.flush()
+
+
+class Http(asyncio.Protocol):
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.parser = httptools.HttpRequestParser(self)
+        self.chunks: list[bytes] = []
+
+    def connection_made(self, transport: Any) -> None:
+        self.transport = transport
+
+    def data_received(self, data: bytes) -> None:
+        self.parser.feed_data(data)
+
+    def on_body(self, chunk: bytes) -> None:
+        self.chunks.append(chunk)
+
+    def on_message_complete(self) -> None:
+        status, reply = b"405 Method Not Allowed", b""
+        if self.parser.get_method() == b"POST":
+            reply = self.server.answer(b"".join(self.chunks))
+            status = b"200 OK" if reply else b"202 Accepted"
+        self.chunks.clear()
+        head = b"HTTP/1.1 %b\r\ncontent-type: application/json\r\ncontent-length: %d\r\n\r\n"
+        self.transport.writelines((head % (status, len(reply)), reply))
+
+
+async def serve_http(server: Server, port: int) -> None:
+    listener = await asyncio.get_running_loop().create_server(lambda: Http(server), "127.0.0.1", port)
+    await listener.serve_forever()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("era", choices=["modern", "legacy"])
+    parser.add_argument("--cores", type=int, nargs="+", required=True)
+    parser.add_argument("--port", type=int)
+    parser.add_argument("--extra-tools", type=int, default=0)
+    parser.add_argument("--nice", type=int, default=0)
+    options = parser.parse_args()
+    os.sched_setaffinity(0, options.cores)  # A child would otherwise share its bridge's core.
+    os.nice(options.nice)
+    server = Server(options.era, options.extra_tools)
+    if options.port:
+        import uvloop
+
+        uvloop.run(serve_http(server, options.port))
+    else:
+        serve_stdio(server)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+"""Loads contenders in turn, and reads what each spent."""
+
+import asyncio
+import gc
+import time
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import psutil
+
+from benchmarks.client import Client, Failure
+from benchmarks.report import CPU, P50, P99, RATE, Table
+from benchmarks.work import Work, small_call
+
+CONNECTIONS = 32
+ROUNDS = 5
+PATIENCE = 60
+"""Seconds past the end of a round after which a reply counts as missing."""
+
+
+@dataclass
+class Contender:
+    clients: list[Client]
+    processes: list[psutil.Process]
+    """Those whose CPU time is the contender's."""
+    work: Work = small_call
+    beside: dict[str, psutil.Process] = field(default_factory=dict)
+    """Those whose CPU time gets a column of its own."""
+
+    async def measure(self, seconds: float, rate: float | None = None) -> dict[str, float]:
+        spenders = {CPU: self.processes} | {name: [process] for name, process in self.beside.items()}
+        async with connected(self.clients):
+            before = {column: cpu_seconds(processes) for column, processes in spenders.items()}
+            began = time.perf_counter()
+            latencies = sorted(await drive(self.clients, self.work, seconds, rate))
+            elapsed, calls = time.perf_counter() - began, len(latencies)
+            spent = {
+                column: cpu_seconds(processes) - before[column] for column, processes in spenders.items()
+            }
+        return {column: cpu / calls * 1e6 for column, cpu in spent.items()} | {
+            RATE: calls / elapsed,
+            P50: latencies[calls // 2] * 1000,
+            P99: latencies[calls * 99 // 100] * 1000,
+        }
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    """User and system time of all threads, without children.
+
+    The clock's id is the one that clock_getcpuclockid(3) gives on Linux; /proc counts in steps of 10 ms.
+    """
+    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in processes)
+
+
+@asynccontextmanager
+async def connected(clients: list[Client]) -> AsyncIterator[None]:
+    """New connections for each round, since a bridge may close those that idled through another's."""
+    try:
+        for client in clients:
+            await client.connect()
+        yield
+    finally:
+        for client in clients:
+            client.close()
+
+
+async def drive(clients: list[Client], work: Work, seconds: float, rate: float | None = None) -> list[float]:
+    """The seconds that each call took. Clients call back to back, or between them `rate` times a second."""
+    latencies: list[float] = []
+    clock = time.perf_counter
+    start = clock()
+
+    async def keep_calling(client: Client, turn: int) -> None:
+        while True:
+            if rate and (early := start + turn / rate - clock()) > 0:
+                await asyncio.sleep(early)
+            began = clock()
+            await work(client)
+            ended = clock()
+            latencies.append(ended - began)
+            turn += len(clients)
+            if ended >= start + seconds or (rate and turn / rate >= seconds):
+                return
+
+    tasks = [asyncio.create_task(keep_calling(client, turn)) for turn, client in enumerate(clients)]
+    gc.disable()  # A pause of ours would count as the contender's latency.
+    try:
+        await asyncio.wait_for(asyncio.gather(*tasks), seconds + PATIENCE)
+    except TimeoutError:
+        raise Failure(f"a call had no reply within {PATIENCE} s") from None
+    finally:
+        gc.enable()
+        for task in tasks:
+            task.cancel()
+    return latencies
+
+
+async def compare(
+    table: Table, contenders: dict[str, Contender], seconds: float, warm_up: float = 0.5
+) -> None:
+    """Each is measured for `seconds` in all, after a warm-up of the given share of that."""
+    names = list(contenders)
+    try:
+        for name in names:
+            await contenders[name].measure(seconds * warm_up)
+        for _ in range(ROUNDS):
+            for name in names:
+                table.add(name, await contenders[name].measure(seconds / ROUNDS))
+            names.reverse()  # So that a drift in the machine's speed favours nobody.
+    except Failure as failure:
+        raise Failure(f"{name}: {failure}") from None

@@ -1,0 +1,176 @@
+"""The processes of one row: backends, the gateway and its peers, each on its own side of the machine."""
+
+import asyncio
+import itertools
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from string import Template
+
+import psutil
+import yaml
+
+from benchmarks.backend import Json, encode
+from benchmarks.client import Client, Failure
+from benchmarks.load import CONNECTIONS, Contender
+from benchmarks.report import RATE
+from benchmarks.work import Work, small_call
+from gateway.auth.minting import mint
+from gateway.config.settings import load_settings
+
+HERE = Path(__file__).parent
+TOOLS = HERE.parent / ".tools"
+GATEWAY = str(Path(sys.executable).with_name("mcp-gateway"))
+MCP_PROXY = TOOLS / "mcp-proxy/node_modules/.bin/mcp-proxy"
+FASTMCP_PYTHON = TOOLS / "fastmcp/bin/python"
+
+_CORES = sorted(os.sched_getaffinity(0))
+BRIDGE_CORES, OTHER_CORES = _CORES[-1:], _CORES[:-1] or _CORES
+START_SECONDS = 60
+NODE_WARM_UP = 10_000
+"""Calls. Until V8 has compiled its hot code, mcp-proxy costs up to four times as much."""
+
+ALLOW_ALL = {"tools": {"*": "allow"}}
+# Every call is still counted against these.
+ROOMY = {"user_rate": "1000000/second", "tenant_rate": "1000000/second"}
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def stdio_backend(era: str, *options: str) -> Json:
+    """An entry for `backends`."""
+    cores = map(str, OTHER_CORES)
+    return {"command": sys.executable, "args": [str(HERE / "backend.py"), era, *options, "--cores", *cores]}
+
+
+@dataclass
+class Bridge:
+    process: psutil.Popen
+    port: int
+    # Peers ignore it, but they get as many bytes to read as the gateway does.
+    bearer: str = "x" * 450
+
+    async def client(self, era: str, token: str = "") -> Client:
+        client = Client(self.port, era, token or self.bearer)
+        await client.greet()
+        client.close()
+        return client
+
+    async def contender(self, era: str, work: Work = small_call, connections: int = CONNECTIONS) -> Contender:
+        return Contender([await self.client(era) for _ in range(connections)], [self.process], work)
+
+
+class Gateway(Bridge):
+    def __init__(self, process: psutil.Popen, port: int, admin: int, config: Path) -> None:
+        self.admin, self.config, self._settings = admin, config, load_settings(config)
+        super().__init__(process, port, self.token("alice"))
+
+    def token(self, user: str, tenant: str = "acme") -> str:
+        return mint(self._settings, tenant=tenant, user=user)
+
+
+class Rig:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._numbers = itertools.count()
+        self._processes: list[psutil.Popen] = []
+
+    def new_folder(self) -> Path:
+        folder = self.folder / str(next(self._numbers))
+        folder.mkdir()
+        return folder
+
+    async def start(self, command: list[object], port: int, cores: list[int] = BRIDGE_CORES) -> psutil.Popen:
+        """Returns once the port accepts connections."""
+        log = self.new_folder() / "log.txt"
+        with log.open("wb") as output:
+            pinned = ["taskset", "--cpu-list", ",".join(map(str, cores)), *map(str, command)]
+            process = psutil.Popen(pinned, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+        self._processes.append(process)
+        deadline = time.monotonic() + START_SECONDS
+        while process.poll() is None and time.monotonic() < deadline:
+            with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
+                return process
+            await asyncio.sleep(0.005)
+        raise Failure(f"{command[0]} did not start: {log.read_text()[-1000:]}")
+
+    def stop(self) -> None:
+        while self._processes:
+            process = self._processes.pop()
+            if process.poll() is None:
+                process.terminate()
+                if psutil.wait_procs([process], timeout=5)[1]:
+                    process.kill()
+                    process.wait()
+
+    async def http_backend(self, era: str, *options: str) -> Json:
+        """An entry for `backends`."""
+        port = free_port()
+        entry = stdio_backend(era, "--port", str(port), *options)
+        await self.start([entry["command"], *entry["args"]], port, OTHER_CORES)
+        return {"url": f"http://127.0.0.1:{port}/mcp"}
+
+    def configure(self, backends: dict[str, Json], policy: Json = ALLOW_ALL, **settings: object) -> Path:
+        """Writes a config in which all that is not given is the default. One backend has no prefix."""
+        folder, listen = self.new_folder(), f"127.0.0.1:{free_port()}"
+        prefix = {"prefix": ""} if len(backends) == 1 else {}
+        config = {
+            "url": f"http://{listen}/mcp",
+            "listen": listen,
+            "admin": f"127.0.0.1:{free_port()}",
+            "audit": str(folder / "audit.jsonl"),
+            "issuers": [{"issuer": "local"}],
+            "limits": ROOMY,
+            "backends": {name: entry | prefix for name, entry in backends.items()},
+        }
+        (folder / "gateway.yaml").write_text(yaml.safe_dump(config | settings))
+        (folder / "policies").mkdir()
+        for name in backends:
+            (folder / f"policies/{name}.yaml").write_text(yaml.safe_dump({"backend": name} | policy))
+        return folder / "gateway.yaml"
+
+    async def serve(self, config: Path) -> Gateway:
+        settings = load_settings(config)
+        process = await self.start([GATEWAY, "serve", "-c", config], settings.listen.port)
+        return Gateway(process, settings.listen.port, settings.admin.port, config)
+
+    async def gateway(self, backend: Json, policy: Json = ALLOW_ALL, **settings: object) -> Gateway:
+        return await self.serve(self.configure({"bench": backend}, policy, **settings))
+
+    async def mcp_proxy(self, backend: Json, client_era: str, backend_era: str) -> Bridge:
+        """At its fastest: sessions kept, no replay store, and only the endpoint and era in use."""
+        port = free_port()
+        options = ["--host", "127.0.0.1", "--port", port, "--server", "stream", "--no-eventStore"]
+        options += [
+            "--upstreamProtocol",
+            backend_era,
+            "--modern" if client_era == "modern" else "--no-modern",
+        ]
+        command = [MCP_PROXY, *options, "--", backend["command"], *backend["args"]]
+        bridge = Bridge(await self.start(command, port), port)
+        contender, calls = await bridge.contender(client_era), 0.0
+        while calls < NODE_WARM_UP:
+            calls += (await contender.measure(0.5))[RATE] * 0.5
+        return bridge
+
+    async def fastmcp(self, backends: dict[str, Json], era: str, hidden: tuple[str, ...] = ()) -> Bridge:
+        port = free_port()
+        plan = encode({"port": port, "era": era, "backends": backends, "hidden": hidden}).decode()
+        return Bridge(await self.start([FASTMCP_PYTHON, HERE / "peers/fastmcp_proxy.py", plan], port), port)
+
+    async def nginx(self, backend: Json) -> Bridge:
+        folder, port = self.new_folder(), free_port()
+        template = Template((HERE / "peers/nginx.conf").read_text())
+        address, owner = backend["url"].split("/")[2], f"{folder.owner()} {folder.group()}"
+        (folder / "nginx.conf").write_text(template.substitute(port=port, backend=address, owner=owner))
+        return Bridge(
+            await self.start(["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"], port), port
+        )
