@@ -38,7 +38,8 @@ def read_servers(path: Path) -> Json:
     except OSError as error:
         raise ConfigError(path, f"cannot be read: {error.strerror}") from None
     except json.JSONDecodeError as error:
-        raise ConfigError(Where(str(path), error.lineno), f"is not JSON: {error.msg}") from None
+        found = repr(error.doc[error.pos : error.pos + 3]) if error.doc[error.pos :] else "the file's end"
+        raise ConfigError(Where(str(path), error.lineno), f"is not JSON: {error.msg} at {found}") from None
     except UnicodeError:
         raise ConfigError(path, "is not UTF-8 text") from None
     except (ValueError, RecursionError) as error:
@@ -117,7 +118,7 @@ class Importer:
 
     def _remote(self, name: str, server: Json) -> Json:
         url = next((_text(server[key]) for key in _URL_KEYS if server.get(key)), "")
-        headers = object_at(server, "headers")
+        headers = {key: value for key, value in object_at(server, "headers").items() if value is not None}
         return {
             "url": self._value(name, "url", url),
             "type": "sse" if "sse" in (server.get("type"), server.get("transport")) else None,

@@ -92,13 +92,22 @@ def read_text(text: bytes | str, path: Path, wanted: type[T]) -> T:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        hint = next((f" ({hint})" for sign, hint in _SYNTAX_HINTS.items() if sign in problem), "")
+        hint = _syntax_hint(problem, text.encode() if isinstance(text, str) else text)
         raise ConfigError(Where(str(path), mark.line + 1 if mark else 1), problem + hint) from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(path, f"is not UTF-8 text: {error.reason} at byte {error.position}") from None
     except RecursionError:
         raise ConfigError(path, "is nested too deeply, or an alias contains itself") from None
     return result
+
+
+def _syntax_hint(problem: str, content: bytes) -> str:
+    for number, line in enumerate(content.splitlines(), 1):
+        if line.startswith(b"```"):
+            return f" (remove the ``` on line {number})"
+        if "\xa0".encode() in line.partition(b"#")[0]:
+            return f" (line {number} has a no-break space; type it again)"
+    return next((f" ({hint})" for sign, hint in _SYNTAX_HINTS.items() if sign in problem), "")
 
 
 def nearest(word: str, known: Any) -> str:

@@ -51,7 +51,7 @@ class Count(int):
         return cls(text)
 
 
-class Rate(msgspec.Struct, frozen=True):
+class Rate(msgspec.Struct, frozen=True, array_like=True):
     count: int
     seconds: float
 

@@ -16,6 +16,8 @@ from gateway.protocol.messages import Json, object_at
 
 MAX_PLACES = 500
 """Paths and URLs in one call: each path costs system calls."""
+MAX_PLACES_LENGTH = 65_536
+"""Their characters, all together."""
 MAX_VALUES = 20_000
 """Values in one call that rules look at."""
 
@@ -35,7 +37,7 @@ class Check:
     def __init__(self, caller: Principal, data: str, local: bool, *, partial: bool = False) -> None:
         """`partial` is for arguments that are still being typed: none is demanded."""
         self._caller, self._data, self._local, self._partial = caller, data, local, partial
-        self._places = self._values = 0
+        self._places = self._length = self._values = 0
 
     def members(self, rules: dict[str, Rule], given: Json, prefix: str = "") -> Json:
         result = dict(given)
@@ -83,11 +85,12 @@ class Check:
         return value
 
     def _place(self, rule: Rule, value: Any) -> str:
-        self._places += 1
-        if self._places > MAX_PLACES:
-            raise ValueError(f"is past the {MAX_PLACES} paths and URLs that one call may hold")
         if type(value) is not str:
             raise ValueError("must be a string")
+        self._places, self._length = self._places + 1, self._length + len(value)
+        if self._places > MAX_PLACES or self._length > MAX_PLACES_LENGTH:
+            bound = f"{MAX_PLACES} paths and URLs, of {MAX_PLACES_LENGTH} characters in all"
+            raise ValueError(f"is past what one call may hold: {bound}")
         if rule.under is None:
             check_url(value, rule.hosts or (), self._caller)
             return value

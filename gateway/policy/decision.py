@@ -10,8 +10,9 @@ from gateway.config.issuers import Scope
 from gateway.config.reader import KeyProblem, Section, Where
 from gateway.config.units import Duration, Rate, Size
 from gateway.policy.arguments import Check, declared_arguments, fold, hide_fixed
+from gateway.policy.bounds import MIN_OUTPUT_SIZE
 from gateway.policy.detectors import Detector
-from gateway.policy.paths import climbs, loosely
+from gateway.policy.paths import MAX_PATH_LENGTH, climbs, loosely
 from gateway.policy.rules import Rule
 from gateway.protocol.errors import Failure
 from gateway.protocol.messages import Json, object_at
@@ -48,6 +49,8 @@ class Grant(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if not self.scopes and self.scopes is not _NO_SCOPES:
             raise KeyProblem("scopes", "is empty; if every caller is meant, leave it out")
+        if self.overflow == "page" and (self.output_size or MIN_OUTPUT_SIZE) < MIN_OUTPUT_SIZE:
+            raise KeyProblem("output_size", f"pages need {MIN_OUTPUT_SIZE} bytes or more")
         if self.step_up and not self.scopes:
             raise KeyProblem("step_up", "needs `scopes` to ask for")
 
@@ -103,8 +106,10 @@ class Decision(msgspec.Struct, frozen=True, kw_only=True):
     ) -> Json | None:
         """The context arguments to send, or None if a completion could reveal what is forbidden."""
         if self.is_template:
-            typed = (loosely(str(value)) for value in (argument.get("value", ""), *context.values()))
-            return None if any(climbs(text) or text.startswith("/") for text in typed) else context
+            typed = "".join(f"/{value or '_'}" for value in (argument.get("value"), *context.values()))
+            loose = loosely(typed[:MAX_PATH_LENGTH])
+            absolute = "//" in loose.replace("://", ":")
+            return None if len(typed) > MAX_PATH_LENGTH or climbs(loose) or absolute else context
         if fold(str(argument.get("name"))) in map(fold, (*self.shared_rules, *self.grant.arguments)):
             return None
         try:

@@ -8,6 +8,7 @@ from gateway.policy.document import Kind, Verdict
 from gateway.policy.entries import Context, Entry
 
 MAX_REMEMBERED_NAMES = 20_000
+MAX_REMEMBERED_LENGTH = 128
 
 
 class NameTable:
@@ -29,6 +30,8 @@ class NameTable:
         entry = self._exact.get(name)
         if entry is not None or not self._patterns:
             return entry
+        if len(name) > MAX_REMEMBERED_LENGTH:
+            return self._first_match(name)
         if name not in self._matched:
             if len(self._matched) >= MAX_REMEMBERED_NAMES:
                 self._matched.clear()

@@ -13,12 +13,20 @@ MAX_PATH_DEPTH = 64
 
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _PADDING = " \t\r\n\"'\ufeff\u1680\u2028\u2029"
+_PLAIN = re.compile(r"[!#$&(-\[\]-~]*")
+_PIECE = re.compile(r"[\x00-\x7f]?[^\x00-\x7f]{1,100}")
 _DOTS = re.compile(r"(?:^|[/?#=:])\.\.(?:$|[/?#;&])|/\.(?:$|[/?#;])")
 
 
 def loosely(text: str) -> str:
     """As the most lenient receiver would read it: decoded twice, without case, trimmed, `\\` as `/`."""
-    text = unicodedata.normalize("NFKC", unquote(unquote(text))).casefold().replace("\\", "/")
+    if _PLAIN.fullmatch(text):
+        return text.lower()
+    text = unquote(unquote(text))
+    if not text.isascii():
+        # In pieces, since sorting a run of accents takes quadratic time.
+        text = _PIECE.sub(lambda piece: unicodedata.normalize("NFKC", piece[0]), text)
+    text = text.casefold().replace("\\", "/")
     return "/".join(segment.strip(_PADDING) for segment in text.split("/"))
 
 
@@ -31,7 +39,7 @@ def checked_path(path: str, roots: list[str], exceptions: list[str], local: bool
     """The path to send on: without `..`, which after a symlink has two meanings. Raises ValueError."""
     if not path.startswith("/"):
         raise ValueError("must be an absolute path, with no ~")
-    if len(path) > MAX_PATH_LENGTH or path.count("/") > MAX_PATH_DEPTH:
+    if len(path.encode(errors="replace")) > MAX_PATH_LENGTH or path.count("/") > MAX_PATH_DEPTH:
         raise ValueError("is too long a path")
     normal = _normal(path)
     loose = loosely(normal)

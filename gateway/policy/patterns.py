@@ -30,6 +30,11 @@ def parse(text: str, *, one: str = "", two: str = "") -> Pattern:
 
 
 def compiled(pattern: Pattern) -> Callable[[str], bool]:
+    # A call of RE2 costs microseconds, and most texts are settled without one.
+    runs = "".join(token if isinstance(token, str) else "*" for token in pattern).split("*")
+    if pattern[len(runs[0]) :] == (Wildcard(),):
+        return lambda text: text.startswith(runs[0])
+    longest = max(runs, key=len)
     source = "".join(
         (f"[^{token.stops}]*" if token.stops else ".*") if isinstance(token, Wildcard) else re2.escape(token)
         for token in pattern
@@ -40,7 +45,7 @@ def compiled(pattern: Pattern) -> Callable[[str], bool]:
         match = re2.compile(source.encode(), options).fullmatch
     except re2.error:
         raise ValueError("this pattern is too long") from None
-    return lambda text: match(text.encode(errors="replace")) is not None
+    return lambda text: longest in text and match(text.encode(errors="replace")) is not None
 
 
 def sample(pattern: Pattern) -> str:

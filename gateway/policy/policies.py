@@ -68,7 +68,7 @@ class Policies:
             elif name in by_backend:
                 raise ConfigError(path, f"{by_backend[name].document.where.file} is for {name!r} too")
             else:
-                local = settings.backends[name].command is not None  # type: ignore[index]
+                local = settings.backends[name].command is not None
                 context = Context(document.arguments, local, len(settings.issuers) > 1)
                 by_backend[name] = Policy(document, context)
         lock = read_lock(folder / LOCK_NAME)

@@ -21,7 +21,8 @@ _PLACE_WORDS = re.compile(
     r"|url|uri|href|link|endpoint|webhook)s?"
 )
 _PLACE_FORMATS = ("uri", "url", "iri", "uri-reference", "path", "file-path", "directory-path")
-_MAX_DEPTH = 4
+_MAX_DEPTH, _MAX_WIDTH = 4, 2000
+"""A schema may refer to itself."""
 
 
 class Finding(NamedTuple):
@@ -147,4 +148,4 @@ def _leaves(definition: Json) -> Iterator[tuple[str, bool]]:
                 name: item for branch in branches for name, item in properties_of(branch, root).items()
             }
             below += [(f"{label}/{name}", item) for name, item in members.items()]
-        level = below
+        level = below[:_MAX_WIDTH]

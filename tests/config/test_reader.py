@@ -85,6 +85,8 @@ LAUGHS = (
         pytest.param("json: " + "[" * 2000 + "]" * 2000, "nest", id="deep"),
         ("text: \u201cquoted\u201d", ":1: text: has typographic quotes"),
         ("words: [a,\xa0b]", ":1: words: has a no-break space"),
+        ("text:\xa0a\nflag: no", "line 1 has a no-break space"),
+        ("```yaml\ntext: a\n```", "remove the ``` on line 1"),
         ("text: é".encode("latin-1"), "is not UTF-8 text"),
     ],
 )

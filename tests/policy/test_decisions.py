@@ -131,6 +131,7 @@ def test_unknown_groups_never_fall_through_to_a_later_grant(tmp_path):
         ("tools: [a, b]", 1, "expected keys and values"),
         ("tools:\n  a: {redact: [emial]}", 2, "did you mean 'email'"),
         ("tools:\n  a: {groups: ['{tenant}-admins']}", 2, "{tenant} cannot be used here"),
+        ("tools:\n  a: {overflow: page, output_size: 100}", 2, "pages need"),
         ("prompts:\n  a: {overflow: page}", 2, "does not apply to prompts"),
         ("resources:\n  a://b: {audit: [x]}", 2, "does not apply to resources"),
         ("arguments:\n  p: {under: '{data}'}", 2, "this backend has a `url`"),

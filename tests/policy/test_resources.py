@@ -160,7 +160,8 @@ def test_a_template_is_listed_if_any_expansion_can_be_read_and_completed_if_all(
 def test_completing_a_template_cannot_climb_out_of_it(policies):
     decision = policies.decide_template("b", "db://acme/{table}/rows/{id}", ANN)
     assert decision.checked_completion({"name": "id", "value": "1"}, {"table": "t"}, ANN) == {"table": "t"}
-    assert decision.checked_completion({"name": "id", "value": "../../"}, {}, ANN) is None
+    for value in ("../../", "/etc", "a" * 5000):
+        assert decision.checked_completion({"name": "id", "value": value}, {}, ANN) is None
     assert decision.checked_completion({"name": "id", "value": ""}, {"table": "../globex/t"}, ANN) is None
 
 
