@@ -1,6 +1,8 @@
 """From the claims that an issuer vouches for to a Principal. No I/O."""
 
+import functools
 import math
+import sys
 import time
 from typing import Any
 
@@ -38,7 +40,7 @@ class ClaimRules:
             user=_text(claims, names.user, "user"),
             client=_text(claims, names.client, "client", default=""),
             issuer=str(self._settings.issuer),
-            scopes=_scopes(_first(claims, names.scope)),
+            scopes=_shared(_scopes(_first(claims, names.scope))),
             groups=self._groups(claims),
             token_id=_text(claims, names.token_id, "token id", default=fingerprint),
             expires=expires,
@@ -81,7 +83,13 @@ class ClaimRules:
         elsewhere = {*object_at(claims, "_claim_names"), *(["groups"] if claims.get("hasgroups") else [])}
         if elsewhere & self._group_paths:
             return None
-        return frozenset().union(*(_strings(_find(claims, path)) for path in self._group_paths))
+        return _shared(frozenset().union(*(_strings(_find(claims, path)) for path in self._group_paths)))
+
+
+@functools.lru_cache(4096)
+def _shared(names: frozenset[str]) -> frozenset[str]:
+    """Two hundred groups take 25 KB, and many cached tokens hold the same ones."""
+    return frozenset(map(sys.intern, names))
 
 
 def _check_lifetime(claims: Json) -> float:

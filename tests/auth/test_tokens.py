@@ -36,6 +36,7 @@ async def test_a_token_becomes_the_same_principal_each_time(issuer, authenticate
     assert await auth.authenticate(bearer(token)) is caller
     assert await auth.authenticate(f"bearer  {token} ".encode()) == caller
     assert await auth.explain(f" {token}\n") == await auth.explain(f"Bearer {token}") == caller
+    assert (await auth.explain(issuer.token(groups=["r", "g"]))).groups is caller.groups
 
 
 async def test_the_shapes_that_real_tokens_have_are_accepted(issuer, authenticate_with):
