@@ -1,32 +1,75 @@
-"""JSON Schema checks, for schemas and values that are both untrusted."""
+"""JSON Schema checks, for schemas and values that are both untrusted.
+
+The native validator cannot be interrupted, and some short schemas run it for hours or overflow its
+stack. So it never sees a backend's schema, only a copy: in one dialect, with known keywords alone,
+every reference resolved, and a look at the clock before each part.
+"""
 
 from typing import Any
 
 import jsonschema_rs
 
-MAX_PROBLEM_LENGTH = 400
+from gateway.protocol.messages import decode, encode
+from gateway.protocol.schema_copy import SchemaCopy
+from gateway.protocol.schema_keywords import KEYWORDS, MAX_PROBLEM_LENGTH, PATTERN_SIZES, clock
+
+MAX_SCHEMA_SIZE = 2**19
 
 
 class Schema:
-    def __init__(self, validator: jsonschema_rs.Validator) -> None:
-        self._validator = validator
+    def __init__(self, copy: SchemaCopy) -> None:
+        self.unchecked = copy.unchecked
+        """Patterns that are not asserted, because they cannot be matched in linear time."""
+        self._copy = encode(copy.schema)
+        # A validator is many times the size of its schema, and most listed tools are never called.
+        self._validators: dict[bool, jsonschema_rs.Validator] = {}
+        self._compile(formats=False)
 
-    def problem(self, value: Any) -> str | None:
+    def problem(self, value: Any, *, formats: bool = False) -> str | None:
         """None if the value is valid, else a short text that says where and why it is not."""
-        if self._validator.is_valid(value):
-            return None
-        error = next(self._validator.iter_errors(value))
-        place = "/".join(map(str, error.instance_path))
-        return (f"{place}: {error.message}" if place else error.message)[:MAX_PROBLEM_LENGTH]
+        clock.start()
+        try:
+            if formats not in self._validators:
+                self._validators[formats] = self._compile(formats=formats)
+            self._validators[formats].validate(value)
+            problem = None
+        except jsonschema_rs.ValidationError as error:
+            place = "/".join(map(str, error.instance_path))[-MAX_PROBLEM_LENGTH // 2 :]
+            problem = (f"{place}: {error.message}" if place else error.message)[:MAX_PROBLEM_LENGTH]
+        return (
+            problem if clock.deadline else "the value takes too long to check against its schema; send less"
+        )
+
+    def surely_accepts(self, value: Any) -> bool:
+        """Whether the strictest client would: some assert `format`, and all assert every pattern."""
+        return not self.unchecked and self.problem(value, formats=True) is None
+
+    def _compile(self, *, formats: bool) -> jsonschema_rs.Validator:
+        return jsonschema_rs.Draft202012Validator(
+            decode(self._copy),
+            validate_formats=formats,
+            formats={"regex": lambda _: True},
+            keywords=KEYWORDS,
+            pattern_options=jsonschema_rs.RegexOptions(size_limit=PATTERN_SIZES[-1]),
+            mask="the value",
+            offline=True,
+        )
 
 
 def compile_schema(schema: Any) -> Schema:
     """Raises ValueError, with a short cause, if the schema is invalid or over a bound."""
-    if type(schema) not in (dict, bool):
-        raise ValueError("a schema is an object")
+    clock.start()
     try:
-        return Schema(
-            jsonschema_rs.validator_for(schema, validate_formats=False, offline=True, mask="the value")
-        )
+        if type(schema) not in (dict, bool):
+            raise ValueError("it is not an object")
+        text = encode(schema)
+        if len(text) > MAX_SCHEMA_SIZE:
+            raise ValueError(f"it is larger than {MAX_SCHEMA_SIZE} bytes")
+        return Schema(SchemaCopy(decode(text)))
+    except jsonschema_rs.ValidationError as error:
+        cause = f"{error.instance_path[-1]}: {error.message}" if error.instance_path else error.message
     except (ValueError, jsonschema_rs.ReferencingError) as error:
-        raise ValueError(str(error).partition("\n")[0][:MAX_PROBLEM_LENGTH]) from None
+        cause = str(error)
+    except RecursionError:
+        cause = "it is nested too deeply"
+    raise ValueError(cause.partition("\n")[0][:MAX_PROBLEM_LENGTH])
