@@ -48,9 +48,11 @@ class Output:
     def notification(self, message: Json) -> Json | None:
         # The client finds its request, or its subscription, by these.
         kept = {key: message["params"][key] for key in ("progressToken", "uri") if key in message["params"]}
-        return bound_notification(
-            message | {"params": self._redactor.json(message["params"]) | kept}, self.limit
-        )
+        try:
+            params = self._redactor.json(message["params"])
+        except Failure:
+            return None
+        return bound_notification(message | {"params": params | kept}, self.limit)
 
     async def result(self, result: Json, method: str) -> Json:
         target, grant = self._target, self._target.decision.grant
