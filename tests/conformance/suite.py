@@ -75,12 +75,12 @@ def shortfalls(results, wanted):
     """Why each check of the `wanted` scenarios is short of a success. A warning or a skip is."""
     found = {}
     for scenario in wanted:
-        checks = results.get(scenario)
+        checks = [check for check in results.get(scenario, ()) if check["status"] != "INFO"]
         if not checks:
-            found[scenario] = "did not run"
-        for check in checks or ():
+            found[scenario] = "checked nothing"
+        for check in checks:
             details = json.dumps(check.get("details"))
-            if check["status"] not in ("SUCCESS", "INFO"):
+            if check["status"] != "SUCCESS":
                 found[check["id"]] = f"{check['status']} in {scenario}: {check.get('errorMessage')} {details}"
             elif not all(words in details for words in EVIDENCE.get(check["id"], ())):
                 found[check["id"]] = f"wrong result in {scenario}: {details}"

@@ -22,7 +22,7 @@ def files(tmp_path):
 
 @pytest.fixture
 async def gateway(start, files):
-    return await start(
+    gateway = await start(
         {
             "everything": {"command": str(PROGRAMS / "mcp-server-everything")},
             "files": {"command": str(PROGRAMS / "mcp-server-filesystem"), "args": [str(files)]},
@@ -31,6 +31,9 @@ async def gateway(start, files):
         # The lists are to be whole even when a busy machine starts one server late.
         server={"list_timeout": "60s"},
     )
+    # A client that waits long for `server/discover` falls back to the older era, so start the servers first.
+    await (await gateway.client()).names()
+    return gateway
 
 
 def call(name, **arguments):
