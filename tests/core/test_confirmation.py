@@ -1,0 +1,69 @@
+import json
+
+import pytest
+
+from tests.core.test_pairings import FORM
+from tests.core.test_questions import ASK, YES, retry
+from tests.support.clients import EVERYTHING
+
+POLICY = {"b": {"tools": {"*": {"confirm": True}}}}
+ECHO = {"name": "echo", "arguments": {"path": "/tmp/a\u202eb é"}}
+
+
+@pytest.mark.parametrize("backend_era", ["modern", "legacy"])
+async def test_the_user_sees_the_exact_call_and_approves_it_once(backend, start, era, backend_era):
+    server = await backend(backend_era, relay=["elicitation"])
+    gateway = await start({"b": server}, POLICY)
+    client = await gateway.client(era, capabilities=EVERYTHING)
+    for answer in ({"action": "decline"}, {"action": "cancel"}, {}):
+        client.answerer = lambda question, answer=answer: answer
+        assert "did not approve" in (await client.rpc("tools/call", ECHO)).failure
+    assert "no elicitation" in (await (await gateway.client(era)).rpc("tools/call", ECHO)).failure
+    assert server.calls() == []
+    await gateway.audited(outcome="unconfirmed", decision="deny")
+
+    client.answerer, client.questions = lambda question: YES, []
+    assert (await client.rpc("tools/call", ECHO)).value == ECHO["arguments"]
+    assert (
+        client.questions[0]["params"]["message"]
+        == 'Allow this call of "echo" on b?\n\nArguments:\n{\n  "path": "/tmp/a\\u202eb é"\n}'
+    )
+    assert (await client.call("ask", {"rounds": [[FORM], [FORM]]})).value == [[YES], [YES]]
+    assert ["Allow" in question["params"]["message"] for question in client.questions] == [
+        True,
+        True,
+        False,
+        False,
+    ]
+    assert "gateway_confirmation" not in json.dumps(server.journal())
+
+
+async def test_an_approval_counts_only_against_our_state_and_only_once(backend, start):
+    server = await backend("modern", relay=[])
+    asking = await backend("modern", prefix="asking_")
+    client = await (await start({"b": server, "asking": asking}, POLICY | {"asking": POLICY["b"]})).client(
+        capabilities=EVERYTHING
+    )
+    forged = await client.rpc("tools/call", ECHO | {"inputResponses": {"gateway_confirmation": YES}})
+    assert forged.result["resultType"] == "input_required"
+    approval = retry(ECHO, forged)
+    assert (await client.rpc("tools/call", approval | {"arguments": {"path": "/etc"}})).error[
+        "code"
+    ] == -32602
+    assert server.calls() == []
+    assert (await client.rpc("tools/call", approval)).value == ECHO["arguments"]
+    assert (await client.rpc("tools/call", approval)).error["code"] == -32602
+    assert server.calls() == ["echo"]
+
+    ask = ASK | {"name": "asking_ask"}
+    last_round = retry(ask, await client.rpc("tools/call", retry(ask, await client.rpc("tools/call", ask))))
+    assert (await client.rpc("tools/call", last_round)).value == [[YES]]
+    assert (await client.rpc("tools/call", last_round)).error["code"] == -32602
+
+
+async def test_a_replayed_round_cannot_get_around_a_rate(backend, start):
+    gateway = await start({"b": await backend()}, {"b": {"tools": {"ask": {"rate": "1/hour"}}}})
+    client = await gateway.client(capabilities=EVERYTHING)
+    again = retry(ASK, await client.rpc("tools/call", ASK))
+    assert (await client.rpc("tools/call", again)).value == [[YES]]
+    assert (await client.rpc("tools/call", again)).error["code"] == -32602
