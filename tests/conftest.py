@@ -7,7 +7,9 @@ import pytest
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.backends import Scripted  # noqa: E402
+from tests.support.cluster import Cluster  # noqa: E402
 from tests.support.gateway import Gateway  # noqa: E402
+from tests.support.redis import RedisServer  # noqa: E402
 
 os.environ["PATH"] = f"{Path(__file__).parents[1] / '.tools' / 'bin'}{os.pathsep}{os.environ['PATH']}"
 
@@ -47,3 +49,34 @@ async def start(tmp_path, backend):
 def era(request):
     """The client's."""
     return request.param
+
+
+@pytest.fixture
+async def redis_server(tmp_path):
+    """`await redis_server("a line of redis.conf", ...)`"""
+    started = []
+
+    async def make(*lines, **options):
+        started.append(RedisServer(tmp_path / f"redis{len(started)}", *lines, **options))
+        return await started[-1].start()
+
+    yield make
+    for server in started:
+        server.kill()
+
+
+@pytest.fixture
+async def start_cluster(tmp_path, backend, redis_server):
+    """As `start`, with two replicas. Unless `redis` is given, its server is the cluster's `redis`."""
+    started = []
+
+    async def make(backends, policies=None, **config):
+        server = None if "redis" in config else await redis_server()
+        config = config if server is None else config | {"redis": server.url}
+        started.append(Cluster(tmp_path / f"cluster{len(started)}", backends, policies, **config))
+        started[-1].redis = server
+        return await started[-1].start()
+
+    yield make
+    for cluster in started:
+        await cluster.close()

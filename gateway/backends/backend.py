@@ -54,7 +54,7 @@ class Backend:
         self._current: dict[Owner, Instance] = {}
         self._all: set[Instance] = set()
         """Outdated ones too, until their calls have ended."""
-        self._stopping: set[asyncio.Task[None]] = set()
+        self._stopping: dict[asyncio.Task[None], Owner] = {}
         self._failures: Cache[Owner, tuple[int, float]] = Cache(MAX_HTTP_INSTANCES)
         self._closed = False
         self._reaper = spawn(self._reap())
@@ -82,6 +82,19 @@ class Backend:
     def is_running(self, owner: Owner) -> bool:
         return owner in self._current
 
+    def owners(self) -> set[Owner]:
+        """Of every instance, until it has ended."""
+        return {instance.owner for instance in self._all} | set(self._stopping.values())
+
+    async def learn_era(self, call: Call) -> None:
+        """Of an HTTP backend, for whoever must know whether it is stateless before calling it."""
+        if self.settings.url and self._connector.era == "auto":
+            probe = call.then("server/discover", {})
+            probe.owner = Owner(call.caller.tenant, call.caller.user, SPARE)
+            await self.call(probe)
+            if instance := self._current.get(probe.owner):
+                self._retire(instance)
+
     async def call(self, call: Call, resend: bool = True) -> Json:
         instance = self._current.get(call.owner) or self._provide(call)
         instance.requests += 1
@@ -89,11 +102,11 @@ class Backend:
             adapter = instance.adapter or await instance.started()
             if call.method == "server/discover":
                 return adapter.describe()
-            if instance.served or call.method.endswith("/list"):
+            if instance.used or call.method.endswith("/list") or call.params.get("notifications") == {}:
                 return await adapter.call(call)
+            instance.used = True
             self._observer.changed(instance.owner, "used")
             result = await adapter.call(call)
-            instance.served = True
             self._failures.discard(instance.owner)
             return result
         except NotSent:
@@ -135,7 +148,7 @@ class Backend:
             async with asyncio.timeout(self.settings.start_timeout):
                 # A child that is on its way out may still hold the data folder, and counts against the cap.
                 if self._stopping and self.settings.command:
-                    await asyncio.wait(self._stopping)
+                    await asyncio.wait([*self._stopping])
                 adapter = await self._connector.connect(call)
         except Failure as error:
             failure = error if error.reason == "backend_auth" else backend_down(error.detail or error.message)
@@ -185,8 +198,8 @@ class Backend:
         INSTANCES.labels(self.name).dec()
         INSTANCE_ENDS.labels(self.name, cause).inc()
         stopping = spawn(instance.stop())
-        self._stopping.add(stopping)
-        stopping.add_done_callback(self._stopping.discard)
+        self._stopping[stopping] = instance.owner
+        stopping.add_done_callback(self._stopping.pop)
 
     def stop_where(self, matches: Callable[[Owner], bool], cause: str) -> None:
         for instance in [instance for instance in self._all if matches(instance.owner)]:
@@ -201,21 +214,28 @@ class Backend:
                 if (outdated or instance.last_used < idle_since) and not instance.busy:
                     self._stop(instance, "outdated" if outdated else "idle")
 
-    async def close(self, grace: float = 0) -> None:
-        """Within the grace period, calls that are under way may finish."""
+    def _end_subscriptions(self) -> None:
+        for instance in self._all:
+            if instance.adapter:
+                instance.adapter.peer.interrupted()
+
+    async def close(self, grace: float = 0, linger: float = 0) -> None:
+        """Calls may still arrive for `linger` seconds, and have `grace` seconds to finish."""
         deadline = time.monotonic() + grace
         try:
-            for instance in self._all:
-                if instance.adapter:
-                    instance.adapter.peer.interrupted()
-            while time.monotonic() < deadline and any(instance.busy for instance in self._all):
-                await asyncio.sleep(0.1)
+            self._end_subscriptions()
+            await asyncio.sleep(linger)
+            while time.monotonic() < deadline and self._all:
+                self._end_subscriptions()
+                for instance in [instance for instance in self._all if not instance.busy]:
+                    self._stop(instance, "closed")
+                await asyncio.sleep(0.05 if self._all else 0)
         finally:
             self._closed = True
             self._reaper.cancel()
             self.stop_where(lambda owner: True, "closed")
             if self._stopping:
-                await asyncio.wait(self._stopping)
+                await asyncio.wait([*self._stopping])
             await self._wiring.close()
 
 

@@ -92,7 +92,7 @@ class HandshakeAdapter(Adapter):
             if any(answer.get("action") != "accept" for answer in answers):
                 raise Failure("declined", "The user did not open the page that the backend needs.")
             params = without(params, "requestState", "inputResponses")
-        conversation = Conversation(call)
+        conversation = Conversation(call, self._carry_on)
         self.peer.send(conversation, params, {})
         return await self._follow(conversation)
 
@@ -101,15 +101,16 @@ class HandshakeAdapter(Adapter):
             await asyncio.wait_for(self.peer.ask(call, call.params, {}), HOUSEKEEPING_SECONDS)
 
     async def _resume(self, call: Call) -> Json:
+        """By the adapter that parked it: after a reload, that is an earlier instance's."""
         conversation = self._parking.take(call.caller.key, call.params["requestState"])
-        if call.method == ABANDON:
-            if conversation:
-                self._give_up(conversation)
-            return {}
         if conversation is None:
             raise Refusal("request_state", "This call has expired or was already resumed. Start it again.")
-        if conversation.outcome is None and self.peer.open.get(conversation.id) is not conversation:
-            raise backend_down("the call was parked on an instance that has been replaced")
+        return await conversation.carry_on(conversation, call)
+
+    async def _carry_on(self, conversation: Conversation, call: Call) -> Json:
+        if call.method == ABANDON:
+            self._give_up(conversation)
+            return {}
         conversation.resume(call)
         for key, answer in call.params.get("inputResponses", {}).items():
             if question := conversation.questions.pop(key, None):

@@ -19,8 +19,8 @@ class Instance:
         self.requests = 0
         """Those waiting for it to start count too."""
         self.last_used = time.monotonic()
-        self.served = False
-        """Whether it has answered anything but lists."""
+        self.used = False
+        """Whether it has been asked for anything but lists."""
         self._starting: asyncio.Task[Adapter | Failure]
 
     def start(self, starting: Coroutine[Any, Any, Adapter | Failure]) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from gateway.backends.call import Call
 from gateway.backends.peer import Exchange
@@ -23,10 +23,11 @@ MAX_BACKLOG_LINE = 16 * 2**10
 class Conversation(Exchange):
     """A call during which the backend may ask. It can outlast the request that began it."""
 
-    __slots__ = ("asked", "backlog", "guessed", "parked", "questions", "resumed_at")
+    __slots__ = ("asked", "backlog", "carry_on", "guessed", "parked", "questions", "resumed_at")
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, carry_on: Callable[["Conversation", Call], Awaitable[Json]]) -> None:
         super().__init__(call)
+        self.carry_on = carry_on
         self.questions: dict[str, Json] = {}
         """The backend's unanswered requests, by the key that the client sees."""
         self.asked = 0

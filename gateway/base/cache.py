@@ -31,9 +31,12 @@ class Cache(Generic[K, V]):
             entries.popitem(last=False)
         entries[key] = (now + seconds, value)
 
-    def values(self) -> list[V]:
+    def items(self) -> list[tuple[K, V]]:
         now = time.monotonic()
-        return [value for expiry, value in self._entries.values() if expiry > now]
+        return [(key, value) for key, (expiry, value) in self._entries.items() if expiry > now]
+
+    def values(self) -> list[V]:
+        return [value for _, value in self.items()]
 
     def discard(self, key: K) -> None:
         self._entries.pop(key, None)

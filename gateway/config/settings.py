@@ -8,6 +8,7 @@ from gateway.config.backends import BackendSettings
 from gateway.config.credentials import Exchange
 from gateway.config.issuers import IssuerSettings, check_issuers
 from gateway.config.reader import KeyProblem, Section, Where, read_file
+from gateway.config.redis import RedisSettings, RedisUrl
 from gateway.config.units import Address, Count, Duration, Rate, Size
 from gateway.config.urls import Origin, SecureUrl
 
@@ -69,7 +70,10 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     """How long a list waits for one backend, once another has answered."""
     message_size: Size = Size(32 * 2**20)
     """The largest message that is read from a backend."""
+    lame_duck: Duration | None = None
+    """After SIGTERM, how long new requests are still taken, while a balancer notices /readyz."""
     drain: Duration = Duration(25)
+    """After that, how long running calls may take to finish."""
 
 
 class MetricsSettings(Section, frozen=True, kw_only=True):
@@ -85,6 +89,7 @@ class Settings(Section, frozen=True, kw_only=True):
     policies: Path = Path("policies")
     data_dir: Path = Path("data")
     audit: Path | None = None
+    redis: RedisUrl | RedisSettings | None = None
     secret: tuple[str, ...] = ()
     """The first seals; the others still open."""
     issuers: tuple[IssuerSettings, ...]
@@ -99,6 +104,8 @@ class Settings(Section, frozen=True, kw_only=True):
             raise KeyProblem("url", "may hold no query")
         if self.admin.port == self.listen.port != 0:
             raise KeyProblem("admin", "needs a port of its own")
+        if self.redis and not self.secret:
+            raise KeyProblem("redis", "needs `secret`, the same on every replica, to seal what they share")
         if any(len(secret) < MIN_SECRET_LENGTH for secret in self.secret):
             raise KeyProblem("secret", f"needs {MIN_SECRET_LENGTH} characters or more")
         try:

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import gc
 import logging
+import math
 import resource
 import signal
 import socket
@@ -28,9 +29,10 @@ from gateway.pipeline.pipeline import Pipeline
 from gateway.pipeline.runtime import Runtime
 from gateway.policy.policies import Policies
 from gateway.protocol.errors import UNAVAILABLE, Failure
-from gateway.store.memory import MemoryStore
+from gateway.store.opening import open_store
 from gateway.telemetry.audit import AuditLog
 from gateway.telemetry.metrics import CONNECTIONS
+from gateway.telemetry.traces import CannotTrace, tracing
 
 log = logging.getLogger(__name__)
 
@@ -46,20 +48,23 @@ def run(settings: Settings, on_ready: Callable[[], None] = lambda: None) -> None
     try:
         audit = AuditLog(settings.audit)
         try:
-            uvloop.run(_serve(settings, audit, on_ready))
+            with tracing() as tracer:
+                uvloop.run(_serve(settings, audit, tracer, on_ready))
         finally:
             audit.close()
-    except OSError as error:
+    except (OSError, CannotTrace) as error:
         raise ConfigError(settings.file, str(error)) from None
 
 
-async def _serve(settings: Settings, audit: AuditLog, on_ready: Callable[[], None]) -> None:
+async def _serve(settings: Settings, audit: AuditLog, tracer: Any, on_ready: Callable[[], None]) -> None:
     loaded, policies = fingerprint(settings), Policies.load(settings)
     sockets = [_bind(address, settings) for address in (settings.listen, settings.admin)]
-    runtime = Runtime(settings, policies, MemoryStore())
-    pipeline = Pipeline(runtime, audit)
+    runtime = Runtime(settings, policies, await open_store(settings))
+    if tracer:
+        from gateway.pipeline.traced import TracedPipeline
+    pipeline = TracedPipeline(runtime, audit, tracer) if tracer else Pipeline(runtime, audit)
     endpoint, reloader, stopping = Endpoint(pipeline), Reloader(pipeline), asyncio.Event()
-    public = _Port(endpoint, settings)
+    public = _Port(endpoint, settings, settings.server.lame_duck or 0)
     admin = _Port(Admin(lambda: public.started and not stopping.is_set()), settings)
     REGISTRY.register(pipeline.metrics)
     CONNECTIONS.set_function(lambda: len(public.server_state.connections))
@@ -88,20 +93,23 @@ async def _serve(settings: Settings, audit: AuditLog, on_ready: Callable[[], Non
     gc.set_threshold(20_000)
     log.info("serving %s on %s; metrics and health on %s", settings.url, settings.listen, settings.admin)
     on_ready()
+    await stopping.wait()
+    log.info("stopping; running calls have %g s to finish", settings.server.drain)
+    public.should_exit = True
+    deadline = loop.time() + public.config.timeout_lame_duck + settings.server.drain
+    loop.call_later(public.config.timeout_lame_duck, pipeline.subscriptions.end_streams)
+    loop.call_at(deadline, _end_calls, pipeline)
     try:
-        await stopping.wait()
-        log.info("stopping; running calls have %g s to finish", settings.server.drain)
-        public.should_exit = True
-        pipeline.subscriptions.end_streams()
-        loop.call_later(settings.server.drain, _end_calls, pipeline)
         await serving[0]
     finally:
+        await runtime.close(grace=deadline - loop.time())
         admin.should_exit = True
-        await runtime.close()
         await serving[1]
 
 
 def _end_calls(pipeline: Pipeline) -> None:
+    for upstream in pipeline.runtime.upstreams.values():
+        upstream.backend.stop_where(lambda owner: True, "closed")
     for request in list(pipeline.open):
         request.interrupt(
             Failure("shutdown", "The gateway is stopping. The call may have partly run.", code=UNAVAILABLE)
@@ -123,7 +131,7 @@ def _bind(address: Address, settings: Settings) -> socket.socket:
 
 
 class _Port(uvicorn.Server):
-    def __init__(self, app: Any, settings: Settings) -> None:
+    def __init__(self, app: Any, settings: Settings, lame_duck: float = 0) -> None:
         self.doorman = Doorman(settings.server)
         protocol: Any = functools.partial(Connection, self.doorman)
         config = uvicorn.Config(
@@ -138,6 +146,7 @@ class _Port(uvicorn.Server):
             server_header=False,
             date_header=False,
             backlog=4096,
+            timeout_lame_duck=math.ceil(lame_duck),
             timeout_graceful_shutdown=int(settings.server.drain) + 2,
         )
         super().__init__(config)

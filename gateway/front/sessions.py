@@ -18,6 +18,7 @@ from gateway.pipeline.runtime import Runtime
 from gateway.pipeline.subscriptions import Listener
 from gateway.protocol.errors import INVALID_REQUEST, Refusal, RpcError
 from gateway.protocol.messages import Json, encode
+from gateway.store.interface import LOST, StoreDown
 from gateway.store.shelves import put_within
 from gateway.telemetry.metrics import SESSIONS
 
@@ -35,13 +36,15 @@ class Agreement(msgspec.Struct):
 
 
 class Session:
-    __slots__ = ("agreement", "answers", "calls", "id", "listener", "renew_at", "stream", "user")
+    __slots__ = ("agreement", "answers", "calls", "epoch", "id", "listener", "renew_at", "stream", "user")
 
     def __init__(self, session_id: str, user: Principal, agreement: Agreement) -> None:
         self.id = session_id
         self.user = user
         self.agreement = agreement
         self.renew_at = 0.0
+        """Zero while events may have been missed."""
+        self.epoch = ""
         self.calls: set[Request] = set()
         self.answers: dict[str, asyncio.Future[Json | None]] = {}
         self.listener: Listener | None = None
@@ -72,6 +75,7 @@ class Sessions:
         self._runtime = runtime
         self._known: dict[str, Session] = {}
         runtime.store.subscribe("session", self._apply)
+        runtime.store.subscribe(LOST, self._doubt)
         SESSIONS.set_function(lambda: len(self._known))
 
     @staticmethod
@@ -90,18 +94,27 @@ class Sessions:
         if session and session.renew_at > time.monotonic():
             return session
         try:
-            sealed = await self._runtime.store.get(self._shelves(user)[-1][0], session_id[:64])
-            plain = self._runtime.sealer.open(sealed or b"", "session", user.key, session_id)
-            if plain is None:
-                raise unknown_session()
-            agreement = msgspec.json.decode(plain, type=Agreement)
-            session = self._known.setdefault(session_id, Session(session_id, user, agreement))
-            session.agreement = agreement
-            await self.save(session)
-        except Refusal as refusal:
-            if session is None or refusal.status != 503:
+            return await self._renew(session_id, user, session)
+        except StoreDown:
+            if session is None:
                 raise
-        return session
+            return session
+
+    async def _renew(self, session_id: str, user: Principal, known: Session | None) -> Session:
+        store = self._runtime.store
+        sealed = await store.get(self._shelves(user)[-1][0], session_id[:64])
+        if plain := self._runtime.sealer.open(sealed or b"", "session", user.key, session_id):
+            agreement = msgspec.json.decode(plain, type=Agreement)
+            known = self._known.setdefault(session_id, Session(session_id, user, agreement))
+            if not known.renew_at:
+                known.agreement = agreement
+        elif known is None:
+            raise unknown_session()
+        elif known.epoch == store.epoch:  # Otherwise the store has lost it, and our copy puts it back.
+            self._apply({"session": session_id, "end": True})
+            raise unknown_session()
+        await self.save(known)
+        return known
 
     async def save(self, session: Session) -> None:
         runtime, idle = self._runtime, self._runtime.limits_of(session.user.tenant).session_idle
@@ -112,11 +125,13 @@ class Sessions:
             runtime.store, self._shelves(session.user), session.id, sealed, idle + trusted
         ):
             self.announce(evicted, end=True)
+        session.epoch = runtime.store.epoch
 
     async def end(self, session: Session) -> None:
-        for shelf, _ in self._shelves(session.user):
-            await self._runtime.store.delete(shelf, session.id)
+        user_shelf, tenant_shelf = (shelf for shelf, _ in self._shelves(session.user))
+        await self._runtime.store.delete(tenant_shelf, session.id)
         self.announce(session.id, end=True)
+        await self._runtime.store.delete(user_shelf, session.id)
 
     def _shelves(self, user: Principal) -> list[tuple[str, int]]:
         limits = self._runtime.limits_of(user.tenant)
@@ -127,6 +142,10 @@ class Sessions:
 
     def announce(self, session_id: str, **event: object) -> None:
         self._runtime.store.publish("session", {"session": session_id, **event})
+
+    def _doubt(self, event: Json) -> None:
+        for session in self._known.values():
+            session.renew_at = 0
 
     def _apply(self, event: Json) -> None:
         if "end" in event:
@@ -167,9 +186,13 @@ class Sessions:
     async def tend(self) -> None:
         """A session with a call or a stream is not idle. Of the others the store's copy is enough."""
         while True:
-            await asyncio.sleep(min(5, self._runtime.settings.limits.session_idle / 10))
+            runtime = self._runtime
+            shortest = min(
+                runtime.limits_of(tenant).session_idle for tenant in ("", *runtime.settings.tenants)
+            )
+            await asyncio.sleep(min(5, shortest / 10))
             for session in [each for each in self._known.values() if each.renew_at < time.monotonic()]:
-                if session.calls or session.stream:
+                if session.calls or session.stream or not session.renew_at:
                     with suppress(Refusal):
                         await self.find(session.id, session.user)
                 elif self._known.pop(session.id, None):

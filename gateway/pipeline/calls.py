@@ -81,6 +81,8 @@ async def send(
             sent.mirrored = {header: to_header(value) for header, value in values if value is not None}
         request.abandon = None
         try:
+            if request.run_traced:
+                return await request.run_traced(request, upstream, sent), output, sent
             return await upstream.run(sent), output, sent
         except RpcError as error:
             raise output.error(error) from None

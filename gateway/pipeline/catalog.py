@@ -108,7 +108,11 @@ class Catalog:
         age = time.monotonic() - entry.read_at
         if entry.failure or entry.listing is None:
             return bool(entry.failure) and age < RETRY_SECONDS
-        stopped = self._backend.settings.command and not personal and not self._backend.is_running(source)
+        stopped = (
+            self._backend.settings.command
+            and not personal
+            and not (self._backend.is_running(source) or self._used.get(source))
+        )
         return not entry.changed and age < (STOPPED_FRESH_SECONDS if stopped else entry.listing.fresh_for)
 
     async def _update(
@@ -207,6 +211,22 @@ class Catalog:
             if kind in kinds:
                 entry.changed, entry.volatile = True, bool(self._used.get(owner))
         return [change]
+
+    def doubt(self) -> None:
+        """Reports may have been missed, so what came from an instance in use is read again."""
+        for owner, _ in self._used.items():
+            for _, entry in self._entries_of(owner, self._personal.get(owner) is not None):
+                entry.changed |= not self._backend.is_running(owner)
+
+    def reports(self) -> list[tuple[Owner, str]]:
+        """What running instances have reported, for a replica that has not heard it."""
+        used = [(owner, "used") for owner, _ in self._used.items()]
+        return used + [
+            (owner, KINDS[kind][1])
+            for owner, _ in used
+            for kind, entry in (self._personal.get(owner) or {}).items()
+            if entry.volatile
+        ]
 
     def _personal_entry(self, owner: Owner, kind: str) -> None:
         entries = self._personal.get(owner) or {}

@@ -1,7 +1,7 @@
 """One request, from its arrival to its audit line."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import msgspec
@@ -46,6 +46,8 @@ class Request(msgspec.Struct, eq=False):
     """The capabilities for want of which a backend's question was turned down."""
     abandon: Callable[[], object] | None = None
     """Gives up the call that the latest round left parked."""
+    run_traced: Callable[..., Awaitable[Json]] | None = None
+    """Sends a call to its backend within a span."""
     tool_label: str = ""
     waited_ms: float = 0
     """For the user, or for a stream's next event."""

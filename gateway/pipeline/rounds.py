@@ -47,7 +47,7 @@ async def seal_state(runtime: Runtime, request: Request, target: Target, state: 
     if state.confirming or state.approved or target.decision.grant.rate or target.upstream.settings.rate:
         state.nonce = secrets.token_urlsafe(12)
         await runtime.store.put(
-            _shelf(request), state.nonce, b"", request.limits.input_timeout, MAX_OPEN_STATES
+            _shelf(runtime, request), state.nonce, b"", request.limits.input_timeout, MAX_OPEN_STATES
         )
     return runtime.sealer.seal_text(encode(state), *_binding(request, target))
 
@@ -57,14 +57,15 @@ async def open_state(runtime: Runtime, request: Request, target: Target) -> Stat
     plain = runtime.sealer.open_text(sealed, *_binding(request, target)) if isinstance(sealed, str) else None
     state = msgspec.json.decode(plain, type=State) if plain else State()
     if state.expires < time.time() or (
-        state.nonce and not await runtime.store.delete(_shelf(request), state.nonce)
+        state.nonce and not await runtime.store.delete(_shelf(runtime, request), state.nonce)
     ):
         raise Refusal("request_state", "This requestState is invalid, used or expired. Start the call again.")
     return state
 
 
-def _shelf(request: Request) -> str:
-    return f"states/{request.caller.key}"
+def _shelf(runtime: Runtime, request: Request) -> str:
+    """A store that has gone back in time may hold a state that was used. With its epoch, it goes unseen."""
+    return f"states/{runtime.store.epoch}/{request.caller.key}"
 
 
 def _binding(request: Request, target: Target) -> tuple[str, ...]:

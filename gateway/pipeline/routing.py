@@ -72,9 +72,8 @@ async def route_name(runtime: Runtime, request: Request, kind: Named, name: obje
                     listing = await listing_of(upstream, request, kind, patience)
                 except Failure as error:
                     entry.missed = True
-                    if runtime.policies.decide(
-                        upstream.name, kind, name.removeprefix(upstream.prefix), caller
-                    ).allowed:
+                    own_name = name.removeprefix(upstream.prefix)
+                    if not failure and runtime.policies.decide(upstream.name, kind, own_name, caller).allowed:
                         failure, record.backend = error, upstream.name
                 owner = upstream.backend.owner_of(caller, request.session)
             item = listing.items.get(name) if listing else None

@@ -1,33 +1,22 @@
 """All that a running gateway is made of, and its replacement on a reload."""
 
 import asyncio
-import secrets
 
 import msgspec
 
 from gateway.auth.authenticator import Authenticator
 from gateway.auth.broker import Broker
 from gateway.backends.parking import Parking
-from gateway.base.files import read_or_create
-from gateway.base.sealing import Sealer
 from gateway.base.tasks import spawn
 from gateway.config.settings import Limits, Settings
 from gateway.pipeline.upstream import Upstream
 from gateway.policy.policies import Policies
 from gateway.store.interface import Store
+from gateway.store.opening import make_sealer
 
 RELOADED_KEYS = ("origins", "policies", "limits", "tenants", "backends", "metrics")
 RETIREMENT_SECONDS = 3600
 """The most that a replaced backend is kept for the calls that it is serving."""
-
-
-def make_sealer(settings: Settings) -> Sealer:
-    def generate() -> bytes:
-        return secrets.token_urlsafe(32).encode()
-
-    return Sealer(
-        settings.secret or [read_or_create(settings.data_dir / "secret", generate).decode().strip()]
-    )
 
 
 class Runtime:
@@ -41,6 +30,11 @@ class Runtime:
         self.version = 0
         self._parking = Parking()
         self._retiring: set[asyncio.Task[None]] = set()
+        self._ownership = None
+        if settings.redis:
+            from gateway.pipeline.ownership import Ownership  # With it comes the Redis library.
+
+            self._ownership = Ownership(store, lambda: self.upstreams, self.limits_of)  # type: ignore[arg-type]
         self.apply(settings, policies)
 
     def apply(self, settings: Settings, policies: Policies) -> None:
@@ -57,8 +51,10 @@ class Runtime:
             name: kept.get(name) or Upstream(name, settings, self.store, self.broker, self._parking)
             for name in settings.backends
         }
+        for upstream in upstreams.values():
+            upstream.ownership = self._ownership
         for name in self.upstreams.keys() - kept.keys():
-            retiring = spawn(self.upstreams[name].backend.close(RETIREMENT_SECONDS))
+            retiring = spawn(self.upstreams[name].backend.close(RETIREMENT_SECONDS, linger=2))
             self._retiring.add(retiring)
             retiring.add_done_callback(self._retiring.discard)
         self.settings, self.policies, self.upstreams = settings, policies, upstreams
@@ -70,11 +66,17 @@ class Runtime:
     def limits_of(self, tenant: str) -> Limits:
         return self._limits.get(tenant) or self.settings.limits
 
-    async def close(self) -> None:
+    async def close(self, grace: float = 0) -> None:
+        """`grace` is for the calls that other replicas have sent here."""
+        if self._ownership:
+            self._ownership.leave()
+        grace = grace if self._ownership else 0
+        await asyncio.gather(*(upstream.backend.close(grace) for upstream in self.upstreams.values()))
         for retiring in self._retiring:
             retiring.cancel()
-        closing = [*self._retiring, *(upstream.backend.close() for upstream in self.upstreams.values())]
-        await asyncio.gather(*closing, return_exceptions=True)
+        await asyncio.gather(*self._retiring, return_exceptions=True)
+        if self._ownership:
+            await self._ownership.close()
         await self.broker.close()
         await self.authenticator.close()
         await self.store.close()

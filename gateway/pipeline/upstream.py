@@ -1,14 +1,15 @@
 """A backend as the pipeline sees it: with its credentials, its secrets and its catalog."""
 
-import asyncio
 import time
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from gateway.auth.broker import Broker
 from gateway.backends.backend import Backend
 from gateway.backends.call import Call, Owner
 from gateway.backends.parking import Parking
 from gateway.base.cache import Cache
+from gateway.base.pacing import Paced
 from gateway.base.principal import Principal
 from gateway.config.settings import Settings
 from gateway.config.template import SECRET_FILE_SECONDS, MissingSecret
@@ -21,8 +22,9 @@ from gateway.protocol.messages import Json
 from gateway.protocol.names import default_prefix
 from gateway.store.interface import Store
 
-ANNOUNCE_SECONDS = 0.1
-"""Clients hear of one list's changes at most this often."""
+if TYPE_CHECKING:
+    from gateway.pipeline.ownership import Ownership
+
 MAX_REMEMBERED_SECRETS = 64
 
 
@@ -32,6 +34,8 @@ class Upstream:
         self.backend = Backend(name, settings, parking, self)
         self.settings = own = self.backend.settings
         self.prefix = default_prefix(name) if own.prefix is None else own.prefix
+        self.ownership: Ownership | None = None
+        self._announce = Paced(self._tell_listeners)
         self.catalog = Catalog(
             self.backend, self.prefix, settings.server.message_size, self._list, self._announce
         )
@@ -41,7 +45,6 @@ class Upstream:
         self._has_files = any(part.path for template in own.templates for part in template.parts)
         self._secrets: Cache[str, tuple[float, dict[str, str], frozenset[str]]] = Cache(20_000)
         self._fixed_redactor: Redactor | None = None
-        self._announcing: dict[tuple[Owner, str], bool] = {}
 
     def serves(self, caller: Principal) -> bool:
         """Whoever lacks a secret's file does not see the backend."""
@@ -62,7 +65,7 @@ class Upstream:
 
     async def run(self, call: Call) -> Json:
         try:
-            return await self.backend.call(call)
+            return await (self.ownership.call(self, call) if self.ownership else self.backend.call(call))
         except RpcError as error:
             if error.reason == "backend_auth":
                 self._broker.rejected(self.name, call.caller)
@@ -101,20 +104,19 @@ class Upstream:
     def to_session(self, session: str, message: Json) -> None:
         self._store.publish("session", {"session": session, "deliver": message})
 
+    def needs_owner(self, owner: Owner) -> bool:
+        """Whether only one replica may have this instance."""
+        return not (owner.is_spare or self.backend.stateless or self.settings.replicate)
+
     def changed(self, owner: Owner, change: str) -> None:
+        self.changed_here(owner, change)
+        if self.ownership and self.needs_owner(owner):
+            self.ownership.changed(self.name, owner, change)
+
+    def changed_here(self, owner: Owner, change: str) -> None:
+        """Each replica has its own catalog, and tells its own listeners."""
         for kind in self.catalog.changed(owner, change):
-            self._announce(Owner(owner.tenant) if owner.is_spare else owner, kind)
+            self._announce(Owner(owner.tenant, owner.user) if owner.is_spare else owner, kind)
 
-    def _announce(self, owner: Owner, kind: str) -> None:
-        """At once, and once more after a pause if there have been further changes."""
-        key = (owner, kind)
-        if key in self._announcing:
-            self._announcing[key] = True
-            return
-        self._announcing[key] = False
-        self._store.publish("lists", {"backend": self.name, "owner": owner, "kind": kind})
-        asyncio.get_running_loop().call_later(ANNOUNCE_SECONDS, self._after_pause, owner, kind)
-
-    def _after_pause(self, owner: Owner, kind: str) -> None:
-        if self._announcing.pop((owner, kind)):
-            self._announce(owner, kind)
+    def _tell_listeners(self, owner: Owner, kind: str) -> None:
+        self._store.publish("lists", {"backend": self.name, "owner": owner, "kind": kind}, everywhere=False)

@@ -4,10 +4,21 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeAlias
 
 from gateway.config.units import Rate
+from gateway.protocol.errors import UNAVAILABLE, Refusal
 from gateway.protocol.messages import Json
 
 Limit: TypeAlias = tuple[str, Rate | int]
 """A key, and either the rate at which it may be taken or how many may hold it at once."""
+
+
+LOST = "lost"
+"""The topic that says: messages to or from this `replica` may have been missed, or it is gone."""
+
+
+class StoreDown(Refusal):
+    def __init__(self) -> None:
+        message = "The gateway's shared state cannot be reached. Try again shortly."
+        super().__init__("store_down", message, code=UNAVAILABLE, status=503, headers={"Retry-After": "2"})
 
 
 class Exceeded(NamedTuple):
@@ -17,7 +28,10 @@ class Exceeded(NamedTuple):
 
 
 class Store(Protocol):
-    """Methods that need a shared store raise `Refusal` (503) while it cannot be reached."""
+    """While a shared store cannot be reached, limits are kept locally and values raise StoreDown."""
+
+    epoch: str
+    """Changes when the store may have gone back in time, as after a restart or a failover."""
 
     async def take(self, limits: Sequence[Limit]) -> Exceeded | None:
         """Takes one of each limit, or none of any."""
@@ -33,8 +47,8 @@ class Store(Protocol):
     async def delete(self, shelf: str, key: str) -> bool:
         """Whether it was there. Of several callers only one gets True, so this makes a value single-use."""
 
-    def publish(self, topic: str, event: Json) -> None:
-        """Tells every replica's subscribers, this one's at once."""
+    def publish(self, topic: str, event: Json, everywhere: bool = True) -> None:
+        """Tells this replica's subscribers at once, and then those of the others."""
 
     def subscribe(self, topic: str, handler: Callable[[Json], None]) -> None: ...
 

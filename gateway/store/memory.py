@@ -11,19 +11,24 @@ SWEEP_SECONDS = 60
 
 
 class MemoryStore:
+    epoch = ""
+
     def __init__(self) -> None:
         # For a rate, the time at which its allowance is full again (the generic cell rate algorithm).
         self._refilled: dict[str, float] = {}
-        self._held: dict[str, int] = {}
+        self.held: dict[str, int] = {}
         self._shelves: dict[str, OrderedDict[str, tuple[float, bytes]]] = {}
         self._handlers: dict[str, list[Callable[[Json], None]]] = defaultdict(list)
         self._next_sweep = 0.0
 
     async def take(self, limits: Sequence[Limit]) -> Exceeded | None:
+        return self.take_now(limits)
+
+    def take_now(self, limits: Sequence[Limit]) -> Exceeded | None:
         now = time.monotonic()
         if now > self._next_sweep:
             self._sweep(now)
-        refilled, held = self._refilled, self._held
+        refilled, held = self._refilled, self.held
         taken = []
         for position, (key, limit) in enumerate(limits):
             if isinstance(limit, int):
@@ -35,13 +40,17 @@ class MemoryStore:
                     return Exceeded(position, backlog - limit.seconds)
                 taken.append((key, now + backlog))
         refilled.update(taken)
+        self.hold(limits)
+        return None
+
+    def hold(self, limits: Sequence[Limit]) -> None:
+        held = self.held
         for key, limit in limits:
             if isinstance(limit, int):
                 held[key] = held.get(key, 0) + 1
-        return None
 
     def release(self, limits: Sequence[Limit]) -> None:
-        held = self._held
+        held = self.held
         for key, limit in limits:
             if isinstance(limit, int):
                 held[key] -= 1
@@ -62,7 +71,7 @@ class MemoryStore:
         expiry, _ = self._shelves[shelf].pop(key, (0, b"")) if shelf in self._shelves else (0, b"")
         return expiry > time.monotonic()
 
-    def publish(self, topic: str, event: Json) -> None:
+    def publish(self, topic: str, event: Json, everywhere: bool = True) -> None:
         for handler in self._handlers.get(topic, ()):
             handler(event)
 

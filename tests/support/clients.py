@@ -83,8 +83,8 @@ class Answer:
 
 
 class Client:
-    def __init__(self, http, url, token, capabilities, version):
-        self.http, self.url, self.token, self.capabilities = http, url, token, capabilities
+    def __init__(self, http, urls, token, capabilities, version):
+        self.http, self.urls, self.token, self.capabilities = http, urls, token, capabilities
         self.version = version or self.version
         self.ids = itertools.count(1)
         self.questions = []
@@ -110,7 +110,7 @@ class Client:
         data = json.dumps(body).encode() if isinstance(body, dict | list) else body
         response = await self.http.request(
             method,
-            url or self.url,
+            url or next(self.urls),
             data=data,
             headers={name: value for name, value in merged.items() if value is not None},
             skip_auto_headers=["Accept", "Content-Type"],

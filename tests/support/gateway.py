@@ -1,4 +1,5 @@
 import asyncio
+import itertools
 import json
 import os
 import subprocess
@@ -115,10 +116,15 @@ class Gateway:
         self, era="modern", user="alice", *, token=None, capabilities=None, version=None, **claims
     ):
         kind = ModernClient if era == "modern" else LegacyClient
-        client = kind(self.http, self.url, token or self.token(user, **claims), capabilities or {}, version)
+        client = kind(
+            self.http, self.urls(), token or self.token(user, **claims), capabilities or {}, version
+        )
         self._clients.append(client)
         await client.connect()
         return client
+
+    def urls(self):
+        return itertools.repeat(self.url)
 
     @property
     def log(self):

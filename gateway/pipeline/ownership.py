@@ -1,0 +1,141 @@
+"""With replicas, a child or a legacy backend session has one owner, which holds a lease on it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from gateway.backends.call import Call, Owner
+from gateway.backends.forwarding import Forwarder
+from gateway.backends.transport import NotSent, backend_down
+from gateway.base.cache import Cache
+from gateway.base.pacing import Paced
+from gateway.base.tasks import spawn
+from gateway.config.settings import Limits
+from gateway.pipeline.upstream import Upstream
+from gateway.protocol.errors import UNAVAILABLE, Failure
+from gateway.protocol.messages import Json, encode
+from gateway.store.interface import LOST, StoreDown
+from gateway.store.redis import RESTATE_SECONDS, RedisStore
+
+SETTLE_SECONDS = 1.5
+"""After an outage, those who have instances get this long to claim them again."""
+RETRY_SECONDS = 0.05
+MAX_KNOWN = 50_000
+
+
+class Ownership:
+    def __init__(
+        self,
+        store: RedisStore,
+        upstreams: Callable[[], dict[str, Upstream]],
+        limits_of: Callable[[str], Limits],
+    ) -> None:
+        self._store = store
+        self._upstreams = upstreams
+        self._forwarder = Forwarder(store, self._serve_forwarded, limits_of)
+        self._mine: set[tuple[str, Owner]] = set()
+        self._theirs: Cache[tuple[str, Owner], str] = Cache(MAX_KNOWN)
+        self._leaving = False
+        self.changed = Paced(self._tell_others)
+        self._reclaim_at = time.monotonic() + RESTATE_SECONDS
+        self._tending = spawn(self._tend())
+        store.subscribe("instance", self._changed_elsewhere)
+        store.subscribe("leaving", lambda event: self._theirs.clear())
+        store.subscribe(LOST, self._lost)
+
+    async def call(self, upstream: Upstream, call: Call) -> Json:
+        """Runs within the call's time limit, which also ends the search for an owner."""
+        key = (upstream.name, call.owner)
+        if upstream.needs_owner(call.owner):
+            await upstream.backend.learn_era(call)
+        try:
+            while upstream.needs_owner(call.owner) and key not in self._mine:
+                holder = self._theirs.get(key) or await self._claim(key)
+                if holder != self._store.replica:
+                    try:
+                        return await self._forwarder.forward(holder, upstream.name, call)
+                    except NotSent as error:
+                        if error.reason != "moved":
+                            raise
+                    self._theirs.discard(key)
+                    await asyncio.sleep(RETRY_SECONDS)
+        except StoreDown as down:
+            raise Failure(down.reason, down.message, code=UNAVAILABLE) from None
+        return await upstream.backend.call(call)
+
+    async def _claim(self, key: tuple[str, Owner], settle: bool = True) -> str:
+        if settle and self._store.up:
+            await asyncio.sleep(max(0, self._store.up_since + SETTLE_SECONDS - time.monotonic()))
+        holder = await self._store.claim(encode(key).decode())
+        if holder == self._store.replica:
+            self._mine.add(key)
+        else:
+            self._mine.discard(key)
+            self._store.others.add(holder)
+            self._theirs.put(key, holder, 60)
+        return holder
+
+    async def _serve_forwarded(self, name: str, call: Call) -> Json:
+        upstream = self._upstreams().get(name)
+        if upstream is None:
+            raise backend_down("the replica that held its lease no longer has this backend")
+        resumes = "requestState" in call.params and upstream.backend.is_running(call.owner)
+        if not resumes and (self._leaving or (name, call.owner) not in self._mine):
+            raise NotSent("moved", "The instance has moved.")
+        return await upstream.backend.call(call)
+
+    def _tell_others(self, name: str, owner: Owner, change: str) -> None:
+        self._store.send("", "instance", {"backend": name, "owner": owner, "change": change})
+
+    def _changed_elsewhere(self, event: Json) -> None:
+        if upstream := self._upstreams().get(event["backend"]):
+            upstream.changed_here(Owner(*event["owner"]), event["change"])
+
+    def _lost(self, event: Json) -> None:
+        self._theirs.clear()
+        if event["replica"] == self._store.replica:
+            self._reclaim_at = 0
+        for upstream in self._upstreams().values():
+            # What we missed is unknown, and a replica that has just joined has missed everything.
+            upstream.catalog.doubt()
+            for owner, change in upstream.catalog.reports():
+                if (upstream.name, owner) in self._mine:
+                    self.changed(upstream.name, owner, change)
+
+    async def _tend(self) -> None:
+        for tick in range(2**62):
+            await asyncio.sleep(RETRY_SECONDS * 2)
+            with suppress(StoreDown):
+                if self._store.up and self._reclaim_at < time.monotonic():
+                    self._reclaim_at = time.monotonic() + RESTATE_SECONDS
+                    await asyncio.gather(*map(self._reclaim, list(self._mine)))
+                if self._store.up and (self._leaving or tick % 20 == 0):
+                    await self._resign_unused()
+
+    async def _reclaim(self, key: tuple[str, Owner]) -> None:
+        if await self._claim(key, settle=False) != self._store.replica and key[0] in self._upstreams():
+            self._upstreams()[key[0]].backend.stop_where(lambda owner: owner == key[1], "lease_lost")
+
+    async def _resign_unused(self) -> None:
+        # On the way out, a child keeps its lease until it has ended. Two HTTP sessions may overlap.
+        used = {
+            (name, owner)
+            for name, upstream in self._upstreams().items()
+            if upstream.settings.command or not self._leaving
+            for owner in upstream.backend.owners()
+            if upstream.needs_owner(owner)
+        }
+        unused, self._mine = self._mine - used, self._mine & used
+        await asyncio.gather(*(self._store.resign(encode(key).decode()) for key in unused))
+
+    def leave(self) -> None:
+        """Other replicas' running calls may finish. Their new ones go to the next owner."""
+        self._leaving = True
+
+    async def close(self) -> None:
+        self._tending.cancel()
+        with suppress(StoreDown):
+            await self._resign_unused()
+        self._store.send("", "leaving", {})
+        await asyncio.sleep(RETRY_SECONDS * 4)  # Calls that are on their way here are sent back.

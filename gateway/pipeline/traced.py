@@ -1,0 +1,130 @@
+"""The pipeline with spans, by OpenTelemetry's conventions for MCP. Imported only when traces are on."""
+
+import asyncio
+import functools
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from opentelemetry.context import Context
+from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer, format_trace_id, set_span_in_context
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from gateway.backends.call import Call
+from gateway.config.template import MissingSecret
+from gateway.pipeline.pipeline import Pipeline, Step
+from gateway.pipeline.request import Cancelled, Request
+from gateway.pipeline.runtime import Runtime
+from gateway.pipeline.upstream import Upstream
+from gateway.protocol import errors
+from gateway.protocol.errors import Failure, Refusal, RpcError
+from gateway.protocol.messages import Json, object_at, without
+from gateway.telemetry.audit import AuditLog
+
+_W3C = TraceContextTextMapPropagator()
+_NAMES = {"tools/call": "gen_ai.tool.name", "prompts/get": "gen_ai.prompt.name"}
+_CALLERS_FAULTS = (
+    errors.PARSE_ERROR,
+    errors.INVALID_REQUEST,
+    errors.METHOD_NOT_FOUND,
+    errors.INVALID_PARAMS,
+    errors.RESOURCE_NOT_FOUND,
+)
+
+
+class TracedPipeline(Pipeline):
+    """A span's status has no message: a backend's may quote arguments."""
+
+    def __init__(self, runtime: Runtime, audit: AuditLog, tracer: Tracer) -> None:
+        super().__init__(runtime, audit)
+        self._tracer = tracer
+
+    async def serve(self, request: Request, step: Step | None) -> Json:
+        if not request.method:
+            return await super().serve(request, step)
+        record, meta = request.record, object_at(request.params, "_meta")
+        method = request.method if request.method in self.known_methods else "_OTHER"
+        parent = _W3C.extract({key: meta[key] for key in _W3C.fields if isinstance(meta.get(key), str)})
+        arrival = int(record.time.timestamp() * 1e9)
+        span = self._tracer.start_span(method, parent, SpanKind.SERVER, start_time=arrival)
+        record.trace_id = format_trace_id(span.get_span_context().trace_id)
+        request.run_traced = functools.partial(self._run, set_span_in_context(span))
+        try:
+            return _noted(span, await super().serve(request, step))
+        except Cancelled:
+            if not request.is_stream:
+                _fail(span, Cancelled.reason)
+            raise
+        except RpcError as error:
+            span.set_attribute("rpc.status_code", str(error.code))
+            if error.code not in _CALLERS_FAULTS:
+                _fail(span, str(error.code))
+            raise
+        finally:
+            _describe(span, request, method, request.tool_label)
+            attributes = {
+                _NAMES.get(method, ""): record.tool,
+                "jsonrpc.request.id": str(request.id),
+                "mcp.protocol.version": record.protocol,
+                "mcp.session.id": request.session,
+                "client.address": record.address,
+                "network.transport": "tcp",
+                "mcp_gateway.outcome": record.outcome or "ok",
+            }
+            span.set_attributes({key: value for key, value in attributes.items() if key and value})
+            span.end()
+
+    async def _run(self, parent: Context, request: Request, upstream: Upstream, call: Call) -> Json:
+        span = self._tracer.start_span(call.method, parent, SpanKind.CLIENT)
+        _describe(span, request, call.method, call.params.get("name", ""))
+        _locate(span, upstream, call)
+        meta = without(object_at(call.params, "_meta"), *_W3C.fields)
+        _W3C.inject(meta, set_span_in_context(span))
+        call.params = call.params | {"_meta": meta}
+        try:
+            return _noted(span, await upstream.run(call))
+        except (Failure, Refusal) as error:
+            _fail(span, error.reason)
+            raise
+        except RpcError as error:
+            span.set_attribute("rpc.status_code", str(error.code))
+            _fail(span, str(error.code))
+            raise
+        except asyncio.CancelledError:
+            _fail(span, (request.interruption or Cancelled).reason)
+            raise
+        finally:
+            span.end()
+
+
+def _describe(span: Span, request: Request, method: str, name: str) -> None:
+    record = request.record
+    span.set_attributes({"mcp.method.name": method, "mcp_gateway.tenant": record.tenant})
+    if record.backend:
+        span.set_attribute("mcp_gateway.backend", record.backend)
+    if method == "tools/call":
+        span.set_attribute("gen_ai.operation.name", "execute_tool")
+    if name and method in _NAMES:
+        span.update_name(f"{method} {name}")
+        span.set_attribute(_NAMES[method], name)
+    elif record.tool and method.startswith("resources/"):
+        span.set_attribute("mcp.resource.uri", record.tool)
+
+
+def _locate(span: Span, upstream: Upstream, call: Call) -> None:
+    span.set_attribute("network.transport", "tcp" if upstream.settings.url else "pipe")
+    if upstream.settings.url:
+        with suppress(ValueError, MissingSecret):
+            url = urlsplit(upstream.settings.url.render(call.caller))
+            port = url.port or (443 if url.scheme == "https" else 80)
+            span.set_attributes({"server.address": url.hostname or "", "server.port": port})
+
+
+def _noted(span: Span, result: Json) -> Json:
+    if result.get("isError"):
+        _fail(span, "tool_error")
+    return result
+
+
+def _fail(span: Span, kind: str) -> None:
+    span.set_attribute("error.type", kind)
+    span.set_status(StatusCode.ERROR)

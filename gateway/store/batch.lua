@@ -1,0 +1,148 @@
+-- All that one replica has to say to Redis at one moment, done atomically and on Redis's clock.
+--
+-- ARGV: the key prefix, the replica's id, the batch as MessagePack, then the values that it refers to.
+
+local prefix, me = ARGV[1], ARGV[2]
+local batch = cmsgpack.unpack(ARGV[3])
+local clock = redis.call("TIME")
+local now = clock[1] * 1000 + clock[2] / 1000
+local KEEP_MS = 3600000
+local INBOX_MS, INBOX_LENGTH = 30000, 100000
+
+local replicas = prefix .. "replicas"
+local alive = {}
+local names = redis.call("ZRANGEBYSCORE", replicas, now, "+inf")
+for _, name in ipairs(names) do alive[name] = true end
+
+local steps = {}
+
+-- Returns who was alive before. With no time to live, the replica leaves.
+function steps.beat(ttl)
+  redis.call("ZREMRANGEBYSCORE", replicas, "-inf", now)
+  redis.call("ZADD", replicas, now + ttl, me)
+  redis.call("PEXPIRE", replicas, KEEP_MS)
+  alive[me] = true
+  return names
+end
+
+-- A lease is good for as long as its holder is alive.
+function steps.claim(name)
+  local key = prefix .. "lease:" .. name
+  local holder = redis.call("GET", key)
+  if holder and holder ~= me and alive[holder] then return holder end
+  redis.call("SET", key, me, "PX", KEEP_MS)
+  return me
+end
+
+function steps.resign(name)
+  local key = prefix .. "lease:" .. name
+  return redis.call("GET", key) == me and redis.call("DEL", key)
+end
+
+-- To one replica, or with no name to all the others.
+function steps.send(to, value)
+  for _, name in ipairs(to == "" and names or { to }) do
+    local inbox = prefix .. "inbox:" .. name
+    if name ~= me and alive[name] and redis.call("LLEN", inbox) < INBOX_LENGTH then
+      redis.call("RPUSH", inbox, ARGV[value])
+      redis.call("PEXPIRE", inbox, INBOX_MS)
+    end
+  end
+  return true
+end
+
+function steps.put(shelf, name, value, ttl, capacity)
+  local index, values = prefix .. "shelf:" .. shelf, prefix .. "value:" .. #shelf .. ":" .. shelf .. ":"
+  local newest = redis.call("ZRANGE", index, -1, -1, "WITHSCORES")[2]
+  redis.call("SET", values .. name, ARGV[value], "PX", ttl)
+  redis.call("ZADD", index, math.max(now, (newest or 0) + 0.01), name)
+  if redis.call("PTTL", index) < ttl then redis.call("PEXPIRE", index, ttl) end
+  local evicted = redis.call("ZRANGE", index, 0, -capacity - 1)
+  for _, old in ipairs(evicted) do
+    redis.call("ZREM", index, old)
+    redis.call("DEL", values .. old)
+  end
+  return evicted
+end
+
+function steps.get(shelf, name)
+  return redis.call("GET", prefix .. "value:" .. #shelf .. ":" .. shelf .. ":" .. name)
+end
+
+function steps.delete(shelf, name)
+  redis.call("ZREM", prefix .. "shelf:" .. shelf, name)
+  return redis.call("DEL", prefix .. "value:" .. #shelf .. ":" .. shelf .. ":" .. name)
+end
+
+local results = {}
+for position, step in ipairs(batch.steps) do
+  results[position] = steps[step[1]](unpack(step, 2)) or false
+end
+
+-- Concurrency: each replica states how many it holds, so a lost reply or a dead replica leaks nothing.
+local mine, others, refilled = batch.held, {}, {}
+
+local function held_by_others(name)
+  if not others[name] then
+    local key = prefix .. "held:" .. name
+    local fields = redis.call("HGETALL", key)
+    others[name] = 0
+    for at = 1, #fields, 2 do
+      if fields[at] ~= me and alive[fields[at]] then
+        others[name] = others[name] + fields[at + 1]
+      elseif fields[at] ~= me then
+        redis.call("HDEL", key, fields[at])
+      end
+    end
+  end
+  return others[name]
+end
+
+-- Rates: the generic cell rate algorithm, as in the memory store. This is a rate's backlog in ms.
+local function backlog(name)
+  refilled[name] = refilled[name] or math.max((redis.call("GET", prefix .. "rate:" .. name) or 0) - now, 0)
+  return refilled[name]
+end
+
+local function take(limits)
+  for position, pair in ipairs(limits) do
+    local name, limit = pair[1], pair[2]
+    if type(limit) == "number" then
+      if held_by_others(name) + (mine[name] or 0) >= limit then return position, 1000 end
+    else
+      local excess = backlog(name) + limit[2] * 1000 / limit[1] - limit[2] * 1000
+      if excess > 0.001 then return position, math.ceil(excess) end
+    end
+  end
+  for _, pair in ipairs(limits) do
+    local name, limit = pair[1], pair[2]
+    if type(limit) == "number" then
+      mine[name] = (mine[name] or 0) + 1
+    else
+      refilled[name] = refilled[name] + limit[2] * 1000 / limit[1]
+    end
+  end
+end
+
+local refused = {}
+for number, limits in ipairs(batch.takes) do
+  local position, wait = take(limits)
+  if position then refused[#refused + 1] = { number - 1, position - 1, wait } end
+end
+
+for name, ms in pairs(refilled) do
+  if ms > 0 then
+    redis.call("SET", prefix .. "rate:" .. name, string.format("%.4f", now + ms), "PX", math.ceil(ms))
+  end
+end
+for name, count in pairs(mine) do
+  local key = prefix .. "held:" .. name
+  if count > 0 then
+    redis.call("HSET", key, me, count)
+    redis.call("PEXPIRE", key, KEEP_MS)
+  else
+    redis.call("HDEL", key, me)
+  end
+end
+
+return { results, refused }

@@ -1,0 +1,303 @@
+"""The store that replicas share.
+
+One script runs at a time, and carries everything that has come up since the last: the checks of
+concurrent calls, values, leases and messages. Each replica reads its messages from one list.
+"""
+
+import asyncio
+import logging
+import math
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from importlib.resources import files
+from typing import Any, TypeVar
+
+import msgspec
+from prometheus_client import Counter, Gauge
+from redis.exceptions import RedisError
+
+from gateway.base.sealing import Sealer
+from gateway.base.tasks import spawn
+from gateway.config.redis import RedisSettings
+from gateway.protocol.messages import Json, encode
+from gateway.store.interface import LOST, Exceeded, Limit, StoreDown
+from gateway.store.memory import MemoryStore
+from gateway.store.redis_client import connect
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+TIMEOUT_SECONDS = 1
+BEAT_SECONDS = 0.5
+ALIVE_SECONDS = 5
+"""A replica that is silent for this long loses its leases and its share of the concurrency limits."""
+RESTATE_SECONDS = 600
+MAX_UNSENT = 128 * 2**20
+
+_UP = Gauge("mcp_gateway_redis_up", "1 while Redis answers")
+_ERRORS = Counter("mcp_gateway_redis_errors_total", "Commands that failed or took too long")
+_pack = msgspec.msgpack.Encoder(enc_hook=int).encode
+
+
+class _Batch:
+    def __init__(self) -> None:
+        self.takes: list[Sequence[Limit]] = []
+        self.takers: list[asyncio.Future[Exceeded | None]] = []
+        self.steps: list[tuple[Any, ...]] = []
+        self.askers: list[asyncio.Future[Any] | None] = []
+        self.values: list[bytes] = []
+        self.size = 0
+
+    def refer(self, value: bytes) -> int:
+        """Returns the value's position among the script's arguments."""
+        self.values.append(value)
+        self.size += len(value)
+        return len(self.values) + 3
+
+
+class RedisStore:
+    def __init__(self, settings: RedisSettings, sealer: Sealer) -> None:
+        self.replica = secrets.token_hex(8)
+        self.epoch = ""
+        self.up = False
+        self.up_since = 0.0
+        self.others: set[str] = set()
+        self._redis = connect(settings, TIMEOUT_SECONDS)
+        self._script = self._redis.register_script(files(__package__).joinpath("batch.lua").read_text())
+        self._prefix = f"{settings.prefix}:{FORMAT}:"
+        self._sealer = sealer
+        self._local = MemoryStore()
+        """Counts what this replica holds, and decides alone while Redis is away."""
+        self._restate: set[str] = set()
+        self._batch = _Batch()
+        self._flushing: asyncio.Task[None] | None = None
+        self._sent = 0
+        self._received: dict[str, int] = {}
+        self._reading: asyncio.Task[None] | None = None
+        self._beating: asyncio.Task[None] | None = None
+        self._problem = ""
+
+    async def start(self) -> None:
+        await self._recover()
+        self._beating = spawn(self._beat())
+
+    async def take(self, limits: Sequence[Limit]) -> Exceeded | None:
+        if not self.up:
+            return self._local.take_now(limits)
+        taker: asyncio.Future[Exceeded | None] = asyncio.Future()
+        batch = self._open_batch()
+        batch.takes.append(limits)
+        batch.takers.append(taker)
+        try:
+            return await taker
+        except asyncio.CancelledError:
+            if not taker.cancelled() and taker.result() is None:
+                self.release(limits)
+            raise
+
+    def release(self, limits: Sequence[Limit]) -> None:
+        self._local.release(limits)
+        if self.up:
+            self._restate.update([key for key, limit in limits if isinstance(limit, int)])
+            self._open_batch()
+
+    async def put(self, shelf: str, key: str, value: bytes, seconds: float, capacity: int) -> list[str]:
+        position = self._available_batch().refer(value)
+        return [
+            old.decode()
+            for old in await self._ask("put", shelf, key, position, math.ceil(seconds * 1000), capacity)
+        ]
+
+    async def get(self, shelf: str, key: str) -> bytes | None:
+        value: bytes | None = await self._ask("get", shelf, key)
+        return value
+
+    async def delete(self, shelf: str, key: str) -> bool:
+        return bool(await self._ask("delete", shelf, key))
+
+    async def claim(self, lease: str) -> str:
+        """Returns the replica that holds the lease: this one, unless a living other does."""
+        holder: bytes = await self._ask("claim", lease)
+        return holder.decode()
+
+    async def resign(self, lease: str) -> None:
+        await self._ask("resign", lease)
+
+    def publish(self, topic: str, event: Json, everywhere: bool = True) -> None:
+        self._local.publish(topic, event)
+        if everywhere:
+            self.send("", topic, event)
+
+    def subscribe(self, topic: str, handler: Callable[[Json], None]) -> None:
+        self._local.subscribe(topic, handler)
+
+    def send(self, replica: str, topic: str, event: object, room: int = MAX_UNSENT) -> bool:
+        """To one other replica, or with no name to all. Messages arrive in order, or LOST is published."""
+        if not self.up or self._batch.size > room:
+            return False
+        self._sent += 1
+        sealed = self._sealer.seal(encode((self.replica, self._sent, replica, topic, event)), "message")
+        batch = self._open_batch()
+        batch.steps.append(("send", replica, batch.refer(sealed)))
+        batch.askers.append(None)
+        return True
+
+    def _ask(self, *step: Any) -> asyncio.Future[Any]:
+        batch, asker = self._available_batch(), asyncio.get_running_loop().create_future()
+        batch.steps.append(step)
+        batch.askers.append(asker)
+        return asker
+
+    def _available_batch(self) -> _Batch:
+        if not self.up or self._batch.size > MAX_UNSENT:
+            raise StoreDown
+        return self._open_batch()
+
+    def _open_batch(self) -> _Batch:
+        if self._flushing is None:
+            self._flushing = spawn(self._flush())
+        return self._batch
+
+    async def _flush(self) -> None:
+        try:
+            while self._batch.takes or self._batch.steps or self._restate:
+                batch, self._batch = self._batch, _Batch()
+                try:
+                    self._conclude(batch, *await self._run(batch))
+                except StoreDown:
+                    self._fall_back(batch)
+                await asyncio.sleep(0)  # Those just admitted, and those who have finished, join the next.
+        finally:
+            self._flushing = None
+
+    async def _run(self, batch: _Batch) -> Any:
+        keys, self._restate = self._restate, set()
+        if not self.up:
+            raise StoreDown
+        holding = self._local.held
+        keys.update([key for limits in batch.takes for key, _ in limits if key in holding])
+        held = {key: holding.get(key, 0) for key in keys}
+        arguments: list[Any] = [
+            self._prefix,
+            self.replica,
+            _pack({"held": held, "takes": batch.takes, "steps": batch.steps}),
+        ]
+        return await self._guarded(self._script(args=[*arguments, *batch.values]), batch.size / 2**24)
+
+    def _conclude(self, batch: _Batch, results: list[Any], refused: list[list[int]]) -> None:
+        refusals = {number: Exceeded(position, wait / 1000) for number, position, wait in refused}
+        for number, taker in enumerate(batch.takers):
+            refusal = refusals.get(number)
+            if refusal is None:
+                self._local.hold(batch.takes[number])
+            if not taker.done():
+                taker.set_result(refusal)
+            elif refusal is None:
+                self.release(batch.takes[number])
+        for asker, result in zip(batch.askers, results, strict=True):
+            if asker and not asker.done():
+                asker.set_result(result)
+
+    def _fall_back(self, batch: _Batch) -> None:
+        for limits, taker in zip(batch.takes, batch.takers, strict=True):
+            if not taker.done():
+                taker.set_result(self._local.take_now(limits))
+        for asker in batch.askers:
+            if asker and not asker.done():
+                asker.set_exception(StoreDown())
+
+    async def _guarded(self, command: Awaitable[T], extra_seconds: float = 0) -> T:
+        try:
+            async with asyncio.timeout(TIMEOUT_SECONDS + extra_seconds):
+                return await command
+        except (RedisError, OSError) as error:
+            _ERRORS.inc()
+            self._go_down(str(error) or "it does not answer")
+            raise StoreDown from None
+
+    def _go_down(self, problem: str) -> None:
+        if not self._problem:
+            log.error("Redis is unavailable, so this replica goes on alone: %s", problem)
+        self._problem = problem
+        if self.up:
+            self.up, self.others = False, set()
+            _UP.set(0)
+            if self._reading and self._reading is not asyncio.current_task():
+                self._reading.cancel()
+            self._local.publish(LOST, {"replica": self.replica})
+
+    async def _recover(self) -> None:
+        with suppress(StoreDown):
+            await self._guarded(self._redis.connection_pool.disconnect())
+            self.epoch = (await self._guarded(self._redis.info("server"), 2)).get("run_id", "")
+            self.up, self.up_since = True, time.monotonic() if self._problem else 0
+            self._restate.update(self._local.held)
+            await self._heartbeat(expect_known=False)
+            self._reading = spawn(self._read())
+            # Whatever was under way between us and the others is in doubt.
+            self.publish(LOST, {"replica": self.replica})
+            _UP.set(1)
+            if self._problem:
+                log.info("Redis is back")
+            self._problem = ""
+
+    async def _heartbeat(self, expect_known: bool) -> None:
+        alive = {name.decode() for name in await self._ask("beat", ALIVE_SECONDS * 1000)}
+        if expect_known and self.replica not in alive:
+            return self._go_down("it had taken this replica for dead")
+        gone, self.others = self.others - alive, alive - {self.replica}
+        for replica in gone:
+            self._local.publish(LOST, {"replica": replica})
+        return None
+
+    async def _beat(self) -> None:
+        restated = time.monotonic()
+        while True:
+            await asyncio.sleep(BEAT_SECONDS)
+            if time.monotonic() - restated > RESTATE_SECONDS:
+                restated = time.monotonic()
+                self._restate.update(self._local.held)  # Before their keys expire.
+                self._received = {
+                    name: count for name, count in self._received.items() if name in self.others
+                }
+            with suppress(StoreDown):
+                await (self._heartbeat(expect_known=True) if self.up else self._recover())
+
+    async def _read(self) -> None:
+        inbox = f"{self._prefix}inbox:{self.replica}"
+        with suppress(StoreDown):
+            while True:
+                popped: Any = await self._guarded(
+                    self._redis.blmpop(2, 1, inbox, direction="LEFT", count=64), 7
+                )
+                for sealed in popped[1] if popped else ():
+                    self._receive(sealed)
+
+    def _receive(self, sealed: bytes) -> None:
+        plain = self._sealer.open(sealed, "message")
+        if plain is None:
+            return log.error(
+                "a message from another replica cannot be opened: do all have the same `secret`?"
+            )
+        sender, number, addressee, topic, event = msgspec.json.decode(plain)
+        # A Redis that restarts from a snapshot would deliver a call a second time.
+        if number > self._received.get(sender, 0) and addressee in ("", self.replica):
+            self._received[sender] = number
+            self.others.add(sender)
+            try:
+                self._local.publish(topic, event)
+            except Exception:
+                log.exception("a message from another replica could not be handled")
+        return None
+
+    async def close(self) -> None:
+        for task in filter(None, (self._beating, self._reading)):
+            task.cancel()
+        with suppress(StoreDown):
+            await self._ask("beat", -1000)
+        self.up = False
+        await self._redis.aclose()
