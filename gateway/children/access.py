@@ -109,7 +109,7 @@ class Access:
         if target and (self.owns(target) or not covering(self.boundary.secret, target)):
             return target
         why = "it is the gateway's own" if target else "a link leads out of a folder that children can write"
-        log.warning("%s is kept from child processes: %s", path, why)
+        warn_once(f"{path} is kept from child processes: {why}")
         return None
 
     def can_read(self, path: Path) -> bool:
@@ -124,11 +124,16 @@ class Access:
         self._grant(target, READ, boundary.secret + boundary.private)
         if rights == WRITE and not covering(boundary.read_only, target):
             self._grant(target, WRITE, boundary.secret + boundary.private + boundary.read_only)
+            if not self.owns(target) and self.rules[target] != WRITE:
+                warn_once(
+                    f"{path} holds files of the gateway's, so children can write only in its subfolders"
+                )
 
     def code(self, path: Path) -> None:
         """A path that the child's program seems to need."""
         boundary = self.boundary
-        if os.path.exists(path) and (target := boundary.follow(path)) and target.parent != target:
+        target = boundary.follow(path) if os.path.exists(path) else None
+        if target and target.parent != target and not covering(boundary.claimed, target):
             self._grant(target, READ, boundary.secret + boundary.private + boundary.claimed)
 
     def _grant(self, target: Path, rights: int, avoided: list[Pattern]) -> None:
@@ -137,6 +142,11 @@ class Access:
         self.rules[target] = self.rules.get(target, 0) | LIST
         for part in around(target, avoided):
             self.rules[part] = self.rules.get(part, 0) | rights
+
+
+@functools.lru_cache(maxsize=1024)
+def warn_once(message: str) -> None:
+    log.warning("%s", message)
 
 
 @functools.cache

@@ -47,17 +47,15 @@ class Arguments:
         self.cwd = backend.cwd or folder
         self.read = [name_path(folder, template, caller, data) for template in sandbox.read]
         self.write = [name_path(folder, template, caller, data) for template in sandbox.write]
-        words = [_marked(template, caller, data) for template in backend.args]
-        self.shell_words: list[str] = []
-        """The words of a line that the command is to run, if it is a shell."""
-        if os.path.basename(backend.command or "") in SHELLS:
-            lines = (line for option, line in pairwise(words) if re.fullmatch("-[a-z]*c", option))
-            self.shell_words = _shell_words(next(lines, ""))
-        self._words = words + self.shell_words
+        self.words = [_marked(template, caller, data) for template in backend.args]
+        """With those of a line that a shell is to run."""
+        if any(os.path.basename(word) in SHELLS for word in (backend.command or "", *self.words)):
+            lines = (line for option, line in pairwise(self.words) if re.fullmatch("-[a-z]*c", option))
+            self.words += _shell_words(next(lines, ""))
 
     def paths(self) -> Iterator[Named]:
         """What may be a path, whether or not it exists."""
-        for before, word in pairwise(["", *self._words]):
+        for before, word in pairwise(["", *self.words]):
             text = word.partition("=")[2] if re.match(r"[\w.-]+=", word) else word
             first, slash, _ = text.partition("/")
             # A claim that stands alone is a name, even if a folder happens to have that name.
@@ -66,9 +64,14 @@ class Arguments:
             if not unfit and (anchored or _OPEN not in text):
                 yield _named(self.cwd, text)
 
+    def programs(self) -> list[str]:
+        """What a wrapper such as `sh` or `env` may run."""
+        plain = (word for word in self.words if word.isprintable())
+        return [str(self.cwd / word) if "/" in word else word for word in plain]
+
     def modules(self) -> list[str]:
         """The top-level packages that follow `-m`."""
-        return [word.partition(".")[0] for before, word in pairwise(self._words) if before == "-m"]
+        return [word.partition(".")[0] for before, word in pairwise(self.words) if before == "-m"]
 
 
 def sandbox_of(backend: BackendSettings) -> SandboxSettings:

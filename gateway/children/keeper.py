@@ -11,7 +11,6 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from gateway.children import confine
@@ -21,6 +20,7 @@ from gateway.config.sandbox import SandboxSettings
 
 _HERE = Path(__file__).parent
 _PYTHON = (sys.executable, "-I", "-S")
+_KEEPER_PATH = "/bin:/usr/bin:/run/current-system/sw/bin"  # The last is for NixOS.
 # PR_SET_CHILD_SUBREAPER and PR_SET_PDEATHSIG, which a shell cannot set but does keep.
 _ADOPT = "import ctypes,os,sys;p=ctypes.CDLL(None).prctl;p(36,1);p(1,15);os.execv(sys.argv[1],sys.argv[1:])"
 # The kernel signals a keeper when the thread that started it ends, so that thread has to last.
@@ -41,19 +41,20 @@ class Plan:
 
 async def start_keeper(folder: Path, channel: socket.socket, reports: int) -> "subprocess.Popen[bytes]":
     adopt = (*_PYTHON, "-c", _ADOPT) if sys.platform == "linux" else ()
-    start = partial(
-        subprocess.Popen[bytes],
-        [*adopt, "/bin/sh", _HERE / "keeper.sh", folder, *_PYTHON, _HERE / "confine.py"],
-        stdin=channel.fileno(),
-        stdout=reports,
-        stderr=subprocess.DEVNULL,
-        cwd="/",
-        env={
-            "PATH": f"{os.defpath}:/run/current-system/sw/bin",
-            "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
-        },
-        start_new_session=True,
-    )
+    command = [*adopt, "/bin/sh", str(_HERE / "keeper.sh"), str(folder), *_PYTHON, confine.__file__]
+    env = {"PATH": _KEEPER_PATH, "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", "")}
+
+    def start() -> "subprocess.Popen[bytes]":
+        return subprocess.Popen(
+            command,
+            stdin=channel.fileno(),
+            stdout=reports,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env=env,
+            start_new_session=True,
+        )
+
     return await asyncio.get_running_loop().run_in_executor(_spawner, start)
 
 

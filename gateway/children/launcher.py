@@ -62,7 +62,11 @@ class Launcher:
                 settings.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
                 data.mkdir(mode=0o700, parents=True, exist_ok=True)
                 draft.access.own(data, confine.WRITE)
-            draft.add_variables({name: text.render(caller, str(data)) for name, text in backend.env.items()})
+            for name, template in backend.env.items():
+                draft.env[name] = template.render(caller, str(data))
+                # A caller may have chosen their own secret, so it never counts as a path.
+                if all(part.kind != "file" for part in template.parts):
+                    draft.add_variables({name: draft.env[name]})
             argv = [draft.command(), *(argument.render(caller, str(data)) for argument in backend.args)]
             if package and self._source:
                 argv[: 1 + self._source.length] = package.argv

@@ -19,6 +19,11 @@ def real(path: Path | str) -> Path:
     return Path(os.path.realpath(path))
 
 
+def matches(folder: Path, wanted: str) -> list[Path]:
+    """As `Path.glob`, which raises on a folder that cannot be read."""
+    return [folder / name for name in glob.glob(wanted, root_dir=folder)]
+
+
 def pattern(path: Path | str) -> Pattern:
     return _globs(real(path))
 

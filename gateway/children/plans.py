@@ -1,6 +1,5 @@
 """Works out a child's environment, folders and rules. All of it touches the disk, so it runs in a thread."""
 
-import logging
 import os
 import re
 import shutil
@@ -8,7 +7,7 @@ import tempfile
 from pathlib import Path
 from typing import Self
 
-from gateway.children.access import TEMPORARY_PREFIX, Access, Boundary
+from gateway.children.access import TEMPORARY_PREFIX, Access, Boundary, warn_once
 from gateway.children.arguments import Arguments, Named
 from gateway.children.confine import READ, WRITE
 from gateway.children.keeper import Plan
@@ -17,8 +16,6 @@ from gateway.children.programs import Programs, user_base
 from gateway.config.backends import BackendSettings
 from gateway.config.sandbox import SandboxSettings
 from gateway.config.settings import Settings
-
-log = logging.getLogger(__name__)
 
 _INHERITED = "PATH|LANG|LC_[A-Z]+|TZ|USER|LOGNAME"
 _CONTAINER_TOOLS = ("docker", "podman", "nerdctl")
@@ -69,12 +66,10 @@ class Draft:
             else:
                 self.access.named(named.path, READ)
                 self.programs.script(named.path)
-        for word in arguments.shell_words:
-            self.programs.command(str(self.cwd / word) if "/" in word else word)
+        for program in arguments.programs():
+            self.programs.command(program)
         local = (self.cwd / f"{module}{suffix}" for module in arguments.modules() for suffix in ("", ".py"))
-        runner = not {Path(self._backend.command or "").name, *arguments.shell_words}.isdisjoint(
-            _PROJECT_RUNNERS
-        )
+        runner = not {Path(self._backend.command or "").name, *arguments.words}.isdisjoint(_PROJECT_RUNNERS)
         if self._backend.cwd or runner or any(map(os.path.exists, local)):
             self.programs.project(self.cwd)
 
@@ -126,7 +121,7 @@ class Draft:
             try:
                 folder.mkdir(parents=True, exist_ok=True)
             except OSError as error:
-                log.warning("cannot make %s for a child process: %s", folder, error.strerror)
+                warn_once(f"cannot make {folder} for a child process: {error.strerror}")
 
 
 def inherited(names: str) -> dict[str, str]:

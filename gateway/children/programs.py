@@ -13,7 +13,7 @@ import msgspec
 
 from gateway.children.access import Access
 from gateway.children.arguments import SHELLS
-from gateway.children.paths import links, real
+from gateway.children.paths import links, matches, real
 
 SCRIPT_SUFFIXES = frozenset(
     {".py", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".php", ".jar", ".dll"}
@@ -112,7 +112,7 @@ class Programs:
         if home := re.search(r"^home *= *(/[^\0\n]+)", _head(environment / "pyvenv.cfg"), re.MULTILINE):
             candidates.append(Path(home[1], "python"))
         for python in candidates:
-            if any(python.parent.parent.glob("lib*/python3*/os.py")):
+            if matches(python.parent.parent, "lib*/python3*/os.py"):
                 self._installation(python)
 
     def _is_new(self, role: str, path: Path) -> bool:
@@ -124,7 +124,7 @@ class Programs:
 def user_base() -> Path | None:
     """Where `pip install --user` has put packages, which Python would look for in the child's own HOME."""
     base = Path(site.getuserbase())
-    return base if any(base.glob("lib/python3*")) else None
+    return base if matches(base, "lib/python3*") else None
 
 
 def _interpreters(script: Path) -> list[str]:
@@ -150,11 +150,11 @@ def _linked_packages(folder: Path) -> Iterator[Path]:
 
 
 def _editable_sources(prefix: Path) -> Iterator[Path]:
-    for packages in prefix.glob("lib/python3*/*-packages"):
-        for listing in packages.glob("*.pth"):
+    for packages in matches(prefix, "lib/python3*/*-packages"):
+        for listing in matches(packages, "*.pth"):
             yield from (Path(line) for line in _head(listing).splitlines() if line.startswith("/"))
         # setuptools may install an import hook instead. PEP 610 records where the project is.
-        for hook in packages.glob("__editable___*_finder.py"):
+        for hook in matches(packages, "__editable___*_finder.py"):
             name = re.sub(r"^__editable___|_\d.*", "", hook.name)
-            for record in packages.glob(f"{name}-*.dist-info/direct_url.json"):
+            for record in matches(packages, f"{name}-*.dist-info/direct_url.json"):
                 yield Path(unquote(urlsplit(msgspec.json.decode(record.read_bytes())["url"]).path))

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 
 from gateway.children.confine import READ
-from gateway.children.paths import real
+from gateway.children.paths import matches, real
 from gateway.children.plans import Draft, inherited
 
 
@@ -52,9 +52,9 @@ def uv_settings(draft: Draft) -> dict[str, str]:
     link = Path(draft.env["HOME"], ".config/uv")
     link.parent.mkdir()
     link.symlink_to(config)
-    managed = Path(env.get("UV_PYTHON_INSTALL_DIR", home / ".local/share/uv/python")).glob("*/bin")
+    managed = matches(Path(env.get("UV_PYTHON_INSTALL_DIR", home / ".local/share/uv/python")), "*/bin")
     folders = [*draft.env["PATH"].split(os.pathsep), *map(str, managed)]
-    for python in (python for folder in folders for python in Path(folder).glob("python3*")):
+    for python in (python for folder in folders for python in matches(Path(folder), "python3*")):
         draft.programs.command(str(python))
     return env | {"PATH": os.pathsep.join(folders)}
 

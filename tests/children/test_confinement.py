@@ -65,11 +65,12 @@ async def test_a_child_cannot_touch_the_gateways_files(host, way):
     assert await child.attempt(f"os.rename('{site}/policies', '{site}/old')") == DENIED
 
 
-async def test_the_rest_of_a_folder_that_holds_the_config_stays_usable(host):
+async def test_the_rest_of_a_folder_that_holds_the_config_stays_usable(host, caplog):
     notes = put(host.folder / "notes/a.txt")
     child = await host.start(probe(host.folder))
     assert await child.read(notes) == "marker"
     assert await child.write(notes.with_name("b.txt")) == "written"
+    assert "only in its subfolders" in caplog.text
 
 
 async def test_links_to_the_gateways_files_cannot_be_replaced_or_followed(host, tmp_path):
@@ -152,7 +153,9 @@ async def test_a_templated_folder_is_made_and_is_its_tenants_alone(host):
 async def test_a_claim_or_a_callers_secret_never_names_a_folder(host, tmp_path):
     files = [put(host.folder / "alice/f"), put(tmp_path / "elsewhere/f")]
     put(host.folder / "vault/alice", str(files[1].parent))
-    child = await host.start(probe("{user}", "--as={user}", "${file:vault/{user}}"))
+    put(host.folder / "keys/alice", str(files[1]))
+    env = {"KEY": "${file:keys/{user}}"}
+    child = await host.start(probe("{user}", "--as={user}", "${file:vault/{user}}", env=env))
     assert [await child.read(file) for file in files] == [DENIED, DENIED]
     with pytest.raises(MissingSecret):
         await host.start(caller=BOB)
@@ -169,6 +172,13 @@ async def test_a_link_that_one_child_plants_gives_the_next_nothing(host, tmp_pat
     put(work / ".venv/lib/python3.11/site-packages/x.pth", str(private.parent))
     (work / "node_modules").symlink_to(private.parent)
     assert await (await host.start()).read(private) == DENIED
+
+
+async def test_a_script_that_one_tenant_writes_opens_no_other_tenants_code(host):
+    other = put(host.folder / "files/globex/bin/tool", mode=0o755)
+    put(host.folder / "files/acme/job", f"#!{other}", 0o755)
+    child = await host.start(probe("files/{tenant}", "files/{tenant}/job"))
+    assert await child.read(other) == DENIED
 
 
 async def test_scratch_data_is_empty_and_goes_while_real_data_lasts(host):

@@ -5,6 +5,7 @@ import base64
 import hashlib
 import io
 import json
+import os
 import shutil
 import tarfile
 import threading
@@ -170,7 +171,8 @@ async def test_a_private_python_package_cannot_change_itself_or_find_the_credent
 
 
 async def test_one_fetch_serves_every_start_and_outlasts_cancels_and_restarts(host, registry):
-    backend = {"command": "uvx", "args": ["private"]}
+    unreadable = "/" + "x" * 300
+    backend = {"command": "uvx", "args": ["private"], "env": {"PATH": os.environ["PATH"] + ":" + unreadable}}
     host.configure(backend)
     registry.open.clear()
     impatient = asyncio.create_task(host.start())

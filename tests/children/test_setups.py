@@ -25,6 +25,7 @@ def make_virtualenv(folder):
         {"command": ".venv/bin/python", "args": ["-m", "server"]},
         {"command": "sh", "args": ["-c", ". .venv/bin/activate && exec python ./server.py"]},
         {"command": "./run.sh"},
+        {"command": "env", "args": ["A=b", ".venv/bin/python", "server.py"]},
     ],
 )
 async def test_a_script_and_its_virtualenv_beside_the_config_and_a_dotenv(host, backend):
