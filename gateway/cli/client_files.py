@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from gateway.config.reader import ConfigError, Where
+from gateway.policy.given_secrets import names_a_secret
 from gateway.protocol.messages import Json, object_at
 
 _STRING = r'("(?:[^"\\\n]|\\.)*")'
@@ -15,9 +16,6 @@ _COMMENT = re.compile(_STRING + r"|//[^\n]*|/\*.*?\*/", re.DOTALL)
 _TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[\]}])")
 _REFERENCE = re.compile(r"\$\{([^{}]*)\}")
 _VARIABLE = re.compile(r"(?:env:)?([A-Za-z_]\w*)(:-.*)?", re.ASCII)
-_SECRET_NAME = re.compile(
-    r"(?i)token|secret|passw|pwd|credential|auth|cookie|key|signature|dsn|(\b|_)pa(t|ss)\b"
-)
 _SECRET_VALUE = re.compile(
     r"://[^/\s]*@|(?i:bearer|basic) \S"
     # A long run of letters and digits that is not an image's digest, or a UUID.
@@ -135,8 +133,8 @@ class Importer:
     def _value(self, name: str, key: str, text: str) -> str:
         literal = _REFERENCE.sub("", text)
         query_keys = re.findall(r"[?&;\"]([\w-]+)(?:=|\": ?\")[^&;\"]", literal)
-        named = _SECRET_NAME.search(key) and literal == text and text.lower() not in ("", "true", "false")
-        secret = named or _SECRET_VALUE.search(literal) or any(map(_SECRET_NAME.search, query_keys))
+        named = names_a_secret(key) and literal == text and text.lower() not in ("", "true", "false")
+        secret = named or _SECRET_VALUE.search(literal) or any(map(names_a_secret, query_keys))
         if not secret or (text.startswith(("/", "./", "~/")) and (not named or os.path.exists(text))):
             return self._references(text, name)
         if literal != text:

@@ -57,11 +57,19 @@ def secrets_of(backend: BackendSettings, caller: Principal, credentials: dict[st
     return frozenset(found) - claims
 
 
+def names_a_secret(name: str) -> bool:
+    words = _words(name)
+    return bool(_CERTAIN.search(words) or _LIKELY.search(words)) and not _ABOUT_A_SECRET.search(words)
+
+
+def _words(name: str) -> str:
+    return _WORD_BREAK.sub("_", name).strip("_").lower()
+
+
 def _named(name: str, value: str) -> Iterator[str]:
-    words = _WORD_BREAK.sub("_", name).strip("_").lower()
-    certain = bool(_CERTAIN.search(words))
-    if (certain or _LIKELY.search(words)) and not _ABOUT_A_SECRET.search(words):
-        yield from _forms(name, value, certain=certain)
+    if names_a_secret(name):
+        words = _words(name)
+        yield from _forms(name, value, certain=bool(_CERTAIN.search(words)))
         if "cookie" in words:
             yield from (part for part in re.split("[;=]", value) if len(part) >= 16)
 

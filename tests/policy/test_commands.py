@@ -8,6 +8,7 @@ from gateway.config.reader import ConfigError
 from gateway.config.settings import load_settings
 from gateway.policy.policies import Policies
 from gateway.protocol.names import public_name
+from tests.auth.issuer import Issuer
 from tests.policy.helpers import LOCAL, REMOTE, ROOT, TWO_ISSUERS, Listing, load, run, tool, write
 from tests.support.waiting import free_port
 
@@ -118,6 +119,13 @@ def test_a_live_check_compares_the_policy_with_the_backend(tmp_path):
         "Failed: 2 backends, 1 test, 9 errors, 3 warnings.",
     ):
         assert expected in result.output
+
+
+def test_a_live_check_accepts_an_issuer_that_answers(tmp_path):
+    with Issuer() as issuer:
+        config = write(tmp_path, config={"issuers": [issuer.entry()], "backends": {}})
+        assert run("check", config, "--live", "--strict").exit_code == 0
+        assert issuer.asked("/keys")
 
 
 def test_a_live_check_reports_two_backends_with_one_name(tmp_path):

@@ -153,6 +153,7 @@ def test_a_file_that_cannot_be_used_says_why(tmp_path, text, cause):
         ({"args": ["--key", "s3", "--key", "s3b"]}, {"args": ["--key", "${X_KEY}", "--key", "${X_KEY_2}"]}),
         ({"args": ["ghp_s3" + "a1" * 15]}, {"args": ["${X_ARG}"]}),
         ({"args": ["-y", "@a/auth-server@1.2", "img@sha256:" + "a1" * 32]}, None),
+        ({"env": {"MAX_TOKENS": "4096", "GIT_AUTHOR": "ann"}, "args": ["--auth-mode", "oauth"]}, None),
         ({"command": "npx -y 'a b'"}, {"command": "npx", "args": ["-y", "a b"]}),
         ({"url": "https://a.test/?api_key=s3", "type": "sse"}, {"url": "${X_URL}", "type": "sse"}),
         (
