@@ -26,6 +26,7 @@ class AuditLog:
         self._path = path
         self._file = self._open(path) if path else sys.stdout.fileno()
         self._torn = False
+        self._in_hand = 0
         self._waiting: deque[Record] = deque()
         self._closing = threading.Event()
         self._writer = threading.Thread(target=self._run, name="audit", daemon=True)
@@ -41,7 +42,8 @@ class AuditLog:
         self._closing.set()
         self._writer.join(CLOSE_SECONDS)
         if self._writer.is_alive():
-            log.error("the audit log is blocked: over %d lines were not written", len(self._waiting))
+            lost = len(self._waiting) + self._in_hand
+            log.error("the audit log is blocked: up to %d lines were not written", lost)
 
     def _run(self) -> None:
         encoder = msgspec.json.Encoder()
@@ -50,6 +52,7 @@ class AuditLog:
             closing = self._closing.wait(FLUSH_SECONDS)
             while self._waiting:
                 batch = [self._waiting.popleft() for _ in range(min(len(self._waiting), BATCH))]
+                self._in_hand = len(batch)
                 problem = self._append(encoder.encode_lines(batch))
                 if problem and not failing:
                     log.error("audit lines are being dropped: %s", problem)

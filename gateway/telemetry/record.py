@@ -34,5 +34,6 @@ class Record(msgspec.Struct):
     truncated: bool = False
     duration_ms: float = 0
     backend_ms: float = 0
+    trace_id: str | msgspec.UnsetType = msgspec.UNSET
     arguments: dict[str, Any] | msgspec.UnsetType = msgspec.UNSET
     """Only those that the policy's `audit` names."""
