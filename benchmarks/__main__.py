@@ -14,13 +14,31 @@ import psutil
 import uvloop
 
 import gateway
-from benchmarks import relaying
+from benchmarks import features, relaying, scaling, sizes, tenants
+from benchmarks.chart import chart
 from benchmarks.load import CONNECTIONS, ROUNDS
 from benchmarks.report import summary
 from benchmarks.rig import FASTMCP_PYTHON, MCP_PROXY, OTHER_CORES
 from benchmarks.run import Run
 
-SECTIONS = {section.__name__: section for section in (relaying.stdio, relaying.http)}
+SECTIONS = {
+    "stdio": relaying.stdio,
+    "http": relaying.http,
+    "large": relaying.large,
+    "list": relaying.listing,
+    "sizes": sizes.sweep,
+    "redaction": sizes.redaction,
+    "users": scaling.users,
+    "decision": scaling.decision,
+    "streams": scaling.streams,
+    "redis": scaling.redis,
+    "tenants": tenants.neighbours,
+    "start": features.start,
+    "elicitation": features.elicitation,
+    "paging": features.paging,
+    "firsts": features.firsts,
+    "commands": features.commands,
+}
 _VERSION_COMMANDS = {
     "mcp-proxy": [MCP_PROXY, "--version"],
     "Node": ["node", "--version"],
@@ -52,6 +70,8 @@ def main() -> int:
         "--seconds", metavar="N", type=float, default=2, help="for each contender (default: 2)"
     )
     parser.add_argument("--json", metavar="FILE", type=Path, help="also write every round's figures")
+    parser.add_argument("--chart", metavar="FILE.svg", type=Path, help="also draw the CPU per call")
+    parser.add_argument("--profile", metavar="FOLDER", type=Path, help="run each gateway under cProfile")
     options = parser.parse_args()
     names = options.only.split(",")
     if unknown := set(names) - set(SECTIONS):
@@ -62,7 +82,9 @@ def main() -> int:
     os.sched_setaffinity(0, OTHER_CORES)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    run, facts = Run(options.seconds), setting()
+    if options.profile:
+        options.profile.mkdir(parents=True, exist_ok=True)
+    run, facts = Run(options.seconds, options.profile), setting()
     print(*(f"- {name}: {value}" for name, value in facts.items()), sep="\n")
     print(
         f"\nA figure is the median of {ROUNDS} interleaved rounds, with the lowest and the highest. CPU is"
@@ -72,7 +94,10 @@ def main() -> int:
         uvloop.run(SECTIONS[name](run))
     print(summary(run.tables))
     if options.json:
-        options.json.write_bytes(msgspec.json.format(msgspec.json.encode({"setting": facts, "run": run})))
+        everything = {"setting": facts, "seconds": run.seconds, "tables": run.tables}
+        options.json.write_bytes(msgspec.json.format(msgspec.json.encode(everything)))
+    if options.chart:
+        options.chart.write_text(chart(run.tables), encoding="utf-8")
     return any(table.failure for table in run.tables)
 
 

@@ -15,6 +15,8 @@ import httptools
 import msgspec
 
 Json = dict[str, Any]
+ERAS = ("modern", "legacy")
+SHAPES = ("text", "records")
 MODERN, LEGACY = "2026-07-28", "2025-11-25"
 EMAIL = "ana.silva@example.com"
 encode, decode = msgspec.json.encode, msgspec.json.decode
@@ -186,7 +188,7 @@ async def serve_http(server: Server, port: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("era", choices=["modern", "legacy"])
+    parser.add_argument("era", choices=ERAS)
     parser.add_argument("--cores", type=int, nargs="+", required=True)
     parser.add_argument("--port", type=int)
     parser.add_argument("--extra-tools", type=int, default=0)

@@ -27,6 +27,10 @@ class OverLimit(Failure):
     """A well-formed 429."""
 
 
+class ToolError(Failure):
+    """A result with `isError`."""
+
+
 def expect(got: object, wanted: object) -> None:
     if got != wanted:
         raise Failure(f"expected {wanted!r:.200}, got {got!r:.400}")
@@ -100,6 +104,11 @@ class Client:
             _, self.connection = await loop.create_connection(Connection, "127.0.0.1", self.port)
         return self.connection
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a response is still open."""
+        return bool(self.connection and not (self.connection.ended or self.connection.transport.is_closing()))
+
     def close(self) -> None:
         """The connection alone: the session lives on."""
         if self.connection:
@@ -131,10 +140,13 @@ class Client:
         await connection.wait()
         reply = (connection.messages() or [{}])[-1]
         if connection.status == 429 and b"retry-after" in connection.headers:
+            expect(reply.get("id") or self.id, self.id)  # It may come before the body has been read.
             raise OverLimit(f"HTTP 429: {reply!r:.400}")
-        if connection.status != 200 or "result" not in reply or reply["result"].get("isError"):
+        if connection.status != 200 or "result" not in reply:
             raise Failure(f"HTTP {connection.status}: {reply!r:.400}")
         expect(reply.get("id"), self.id)
+        if reply["result"].get("isError"):
+            raise ToolError(f"{reply['result']!r:.400}")
         return reply["result"]
 
     async def rpc(self, method: str, params: Json) -> Json:
@@ -159,7 +171,7 @@ class Client:
             self.session = connection.headers.get(b"mcp-session-id", b"").decode()
             await self.tell({"method": "notifications/initialized"})
 
-    async def listen(self) -> Connection:
+    async def listen(self) -> None:
         """Opens the stream for notifications, which takes up this client's connection."""
         if self.era == "modern":
             stream = await self.begin("subscriptions/listen", {"notifications": {"toolsListChanged": True}})
@@ -167,4 +179,3 @@ class Client:
             stream = await self.send(None, "GET")
         await stream.wait(events=1 if self.era == "modern" else 0)
         expect((stream.status, stream.ended), (200, False))
-        return stream

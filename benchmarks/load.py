@@ -3,14 +3,14 @@
 import asyncio
 import gc
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 import psutil
 
 from benchmarks.client import Client, Failure
-from benchmarks.report import CPU, P50, P99, RATE, Table
+from benchmarks.report import CPU, MEAN, P50, P99, RATE, Table
 from benchmarks.work import Work, small_call
 
 CONNECTIONS = 32
@@ -43,6 +43,20 @@ class Contender:
             P50: latencies[calls // 2] * 1000,
             P99: latencies[calls * 99 // 100] * 1000,
         }
+
+    async def repeat(self, calls: int) -> dict[str, float]:
+        """For work that cannot be done at will for a time, such as the first use of a token."""
+        turns = iter(range(calls))
+
+        async def take_turns(client: Client) -> None:
+            for _ in turns:
+                await self.work(client)
+
+        async with connected(self.clients):
+            before, began = cpu_seconds(self.processes), time.perf_counter()
+            await together(map(take_turns, self.clients))
+            spent, elapsed = cpu_seconds(self.processes) - before, time.perf_counter() - began
+        return {CPU: spent / calls * 1e6, MEAN: elapsed * len(self.clients) / calls * 1000}
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
@@ -83,17 +97,21 @@ async def drive(clients: list[Client], work: Work, seconds: float, rate: float |
             if ended >= start + seconds or (rate and turn / rate >= seconds):
                 return
 
-    tasks = [asyncio.create_task(keep_calling(client, turn)) for turn, client in enumerate(clients)]
+    await together((keep_calling(client, turn) for turn, client in enumerate(clients)), seconds)
+    return latencies
+
+
+async def together(steps: Iterable[Awaitable[object]], seconds: float = 0) -> None:
+    tasks = list(map(asyncio.ensure_future, steps))
     gc.disable()  # A pause of ours would count as the contender's latency.
     try:
         await asyncio.wait_for(asyncio.gather(*tasks), seconds + PATIENCE)
     except TimeoutError:
-        raise Failure(f"a call had no reply within {PATIENCE} s") from None
+        raise Failure(f"no reply within {PATIENCE} s") from None
     finally:
         gc.enable()
         for task in tasks:
             task.cancel()
-    return latencies
 
 
 async def compare(

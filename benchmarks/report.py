@@ -4,7 +4,9 @@ import operator
 import statistics
 from dataclasses import dataclass, field
 
-CPU, RATE, P50, P99 = "CPU µs/call", "calls/s", "p50 ms", "p99 ms"
+CPU, RATE, MEAN, P50, P99 = "CPU µs/call", "calls/s", "mean ms", "p50 ms", "p99 ms"
+SAME = 1.1
+"""The largest ratio that counts as "the same" or "no slower": rounds differ by about this much."""
 
 _TESTS = {"at least": operator.ge, "at most": operator.le, "under": operator.lt}
 

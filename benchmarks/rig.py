@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +22,7 @@ from benchmarks.load import CONNECTIONS, Contender
 from benchmarks.report import RATE
 from benchmarks.work import Work, small_call
 from gateway.auth.minting import mint
-from gateway.config.settings import load_settings
+from gateway.config.settings import Settings, load_settings
 
 HERE = Path(__file__).parent
 TOOLS = HERE.parent / ".tools"
@@ -43,6 +44,17 @@ ROOMY = {"user_rate": "1000000/second", "tenant_rate": "1000000/second"}
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def pinned(command: list[object], cores: list[int] = BRIDGE_CORES) -> list[str]:
+    return ["taskset", "--cpu-list", ",".join(map(str, cores)), *map(str, command)]
+
+
+async def is_ready(admin_port: int) -> bool:
+    connection = await Client(admin_port, "", "").connect()
+    connection.send("GET /readyz HTTP/1.1\r\nhost: 127.0.0.1\r\nconnection: close\r\n", b"")
+    await connection.wait()
+    return connection.status == 200
 
 
 def stdio_backend(era: str, *options: str) -> Json:
@@ -69,17 +81,22 @@ class Bridge:
 
 
 class Gateway(Bridge):
-    def __init__(self, process: psutil.Popen, port: int, admin: int, config: Path) -> None:
-        self.admin, self.config, self._settings = admin, config, load_settings(config)
-        super().__init__(process, port, self.token("alice"))
+    def __init__(self, process: psutil.Popen, settings: Settings, start_seconds: float) -> None:
+        self._settings, self.start_seconds = settings, start_seconds
+        super().__init__(process, settings.listen.port, self.token("alice"))
 
-    def token(self, user: str, tenant: str = "acme") -> str:
-        return mint(self._settings, tenant=tenant, user=user)
+    def token(self, user: str, tenant: str = "acme", groups: Iterable[str] = ()) -> str:
+        return mint(self._settings, tenant=tenant, user=user, groups=groups)
+
+    @property
+    def memory(self) -> int:
+        return self.process.memory_info().rss
 
 
 class Rig:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, profile: Path | None = None) -> None:
+        """`profile` is how the names of the gateways' cProfile files begin."""
+        self.folder, self._profile = folder, profile
         self._numbers = itertools.count()
         self._processes: list[psutil.Popen] = []
 
@@ -92,8 +109,9 @@ class Rig:
         """Returns once the port accepts connections."""
         log = self.new_folder() / "log.txt"
         with log.open("wb") as output:
-            pinned = ["taskset", "--cpu-list", ",".join(map(str, cores)), *map(str, command)]
-            process = psutil.Popen(pinned, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            process = psutil.Popen(
+                pinned(command, cores), stdin=subprocess.DEVNULL, stdout=output, stderr=output
+            )
         self._processes.append(process)
         deadline = time.monotonic() + START_SECONDS
         while process.poll() is None and time.monotonic() < deadline:
@@ -139,8 +157,22 @@ class Rig:
 
     async def serve(self, config: Path) -> Gateway:
         settings = load_settings(config)
-        process = await self.start([GATEWAY, "serve", "-c", config], settings.listen.port)
-        return Gateway(process, settings.listen.port, settings.admin.port, config)
+        command: list[object] = [GATEWAY, "serve", "-c", config]
+        if self._profile:
+            command[:0] = [
+                sys.executable,
+                "-m",
+                "cProfile",
+                "-o",
+                f"{self._profile}-{config.parent.name}.prof",
+            ]
+        began = time.perf_counter()
+        process = await self.start(command, settings.admin.port)
+        while not await is_ready(settings.admin.port):
+            if time.perf_counter() > began + START_SECONDS:
+                raise Failure("the gateway did not become ready")
+            await asyncio.sleep(0.005)
+        return Gateway(process, settings, time.perf_counter() - began)
 
     async def gateway(self, backend: Json, policy: Json = ALLOW_ALL, **settings: object) -> Gateway:
         return await self.serve(self.configure({"bench": backend}, policy, **settings))
@@ -149,11 +181,8 @@ class Rig:
         """At its fastest: sessions kept, no replay store, and only the endpoint and era in use."""
         port = free_port()
         options = ["--host", "127.0.0.1", "--port", port, "--server", "stream", "--no-eventStore"]
-        options += [
-            "--upstreamProtocol",
-            backend_era,
-            "--modern" if client_era == "modern" else "--no-modern",
-        ]
+        options += ["--upstreamProtocol", backend_era]
+        options += ["--no-modern"] if client_era == "legacy" else []
         command = [MCP_PROXY, *options, "--", backend["command"], *backend["args"]]
         bridge = Bridge(await self.start(command, port), port)
         contender, calls = await bridge.contender(client_era), 0.0

@@ -1,5 +1,6 @@
 """One run of the benchmark: its rows, each with processes of its own."""
 
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from gateway.config.reader import ConfigError
 @dataclass
 class Run:
     seconds: float
+    profiles: Path | None = None
     tables: list[Table] = field(default_factory=list)
 
     @contextmanager
@@ -22,7 +24,7 @@ class Run:
         """A failure ends the row and discards its figures; the run goes on."""
         table = Table(title, note)
         with tempfile.TemporaryDirectory(prefix="mcp-bench-") as folder:
-            rig = Rig(Path(folder))
+            rig = Rig(Path(folder), self.profiles and self.profiles / re.sub(r"\W+", "-", title.lower()))
             try:
                 yield rig, table
             except (Failure, ConfigError, OSError) as failure:

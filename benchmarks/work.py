@@ -9,11 +9,19 @@ from benchmarks.client import Client, expect
 
 Work = Callable[[Client], Awaitable[None]]
 
+KIB, MIB = 2**10, 2**20
+MAXIMAL = 4 * MIB - 4 * KIB
+"""The default limit on requests and on results, less room for the message around the payload."""
+
 _tags = map(f"call {os.getpid()}-{{}}".format, itertools.count())
 
 
 def new_tag() -> str:
     return next(_tags)
+
+
+def size_name(size: int) -> str:
+    return f"{size // KIB} KiB" if size < MIB else f"{size / MIB:.0f} MiB"
 
 
 def texts(result: Json) -> list[str]:
@@ -47,3 +55,6 @@ def large_argument(shape: str, size: int, tool: str = "store") -> Work:
         expect(texts(await client.call(tool, tag=tag, **arguments)), [tag, wanted])
 
     return work
+
+
+LARGE: dict[str, Callable[[str, int], Work]] = {"result": large_result, "argument": large_argument}
