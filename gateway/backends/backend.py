@@ -47,8 +47,8 @@ class Backend:
             own.catalog == "user" or "user" in own.names or bool(own.auth and own.auth.per_user)
         )
         self._observer = observer
-        self._wiring = Wiring(name, settings, observer.redact)
-        self._connector = Connector(own, self._wiring.transport, parking, observer.to_session)
+        self.wiring = Wiring(name, settings, observer.redact)
+        self._connector = Connector(own, self.wiring.transport, parking, observer.to_session)
         self._capacity = own.max_instances or (MAX_CHILDREN if own.command else MAX_HTTP_INSTANCES)
         self._adoptable = "data" not in own.names
         self._current: dict[Owner, Instance] = {}
@@ -236,7 +236,7 @@ class Backend:
             self.stop_where(lambda owner: True, "closed")
             if self._stopping:
                 await asyncio.wait([*self._stopping])
-            await self._wiring.close()
+            await self.wiring.close()
 
 
 _EVERYONE = Owner()

@@ -60,6 +60,9 @@ class HandshakeAdapter(Adapter):
         self._subscribers: dict[str, set[Exchange]] = {}
         self._subscribing: SingleFlight[Json] = SingleFlight()
         self._subscribed: set[str] = set()
+        self._silent: set[str] = set()
+        """Tools and prompts that have run with no question asked, and so are the last to be suspected."""
+        self._asked_at = 0.0
         # The 2025 tasks are another protocol than the extension, and 2024 servers complete without saying so.
         extensions = without(object_at(self.capabilities, "extensions"), messages.TASKS)
         self.capabilities = without(self.capabilities, "tasks") | {"extensions": extensions}
@@ -137,6 +140,8 @@ class HandshakeAdapter(Adapter):
             )
         if conversation.questions:
             self._hand_over(conversation)
+        if self._asked_at < conversation.resumed_at and not conversation.asked:
+            self._silent.add(conversation.subject)
         if isinstance(outcome, dict):
             outcome["resultType"] = "complete"
             return outcome
@@ -175,7 +180,7 @@ class HandshakeAdapter(Adapter):
         """A question that was put on this call by elimination may have been another's."""
         unanswered, conversation.questions = conversation.questions, {}
         for question in unanswered.values():
-            if conversation.guessed and conversation.outcome is not None:
+            if conversation.guessed:
                 self.asked(question, None)
             else:
                 self.peer.refuse(question, "The call has ended.", errors.INTERNAL_ERROR)
@@ -193,6 +198,7 @@ class HandshakeAdapter(Adapter):
             calls if during else self.unambiguous(calls),
             key=lambda each: (
                 each.parked,
+                each.subject in self._silent,
                 len(each.questions),
                 each.resumed_at < recent,
                 abs(each.resumed_at - recent),
@@ -217,6 +223,9 @@ class HandshakeAdapter(Adapter):
         if too_large or len(open_questions) > questions.MAX_QUESTIONS:
             return self.peer.refuse(message, "Too many or too large requests.", errors.INVALID_REQUEST)
         able[0].guessed |= len(calls) > 1
+        self._asked_at = time.monotonic()
+        if len(calls) == 1:
+            self._silent.discard(calls[0].subject)
         return able[0].add(message)
 
     def told(self, method: str, params: Json, during: Exchange | None) -> None:

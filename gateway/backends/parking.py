@@ -37,6 +37,12 @@ class Conversation(Exchange):
         self.backlog: deque[Json] | None = None
         self.resumed_at = time.monotonic()
 
+    @property
+    def subject(self) -> str:
+        """One of the backend's own names, or else the method: a set of these stays small."""
+        call = self.call
+        return call.params["name"] if call.method in ("tools/call", "prompts/get") else call.method
+
     def add(self, question: Json) -> None:
         if not self.questions:
             asyncio.get_running_loop().call_later(GATHER_SECONDS, self.wake)

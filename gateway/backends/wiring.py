@@ -22,8 +22,12 @@ class Wiring:
         self._settings = settings.backends[name]
         self._max_size = settings.server.message_size
         self._redact = redact
-        self._launcher = Launcher(name, settings) if self._settings.command else None
         self._client: HttpClient | None = None
+        self.confine_by(settings)
+
+    def confine_by(self, settings: Settings) -> None:
+        """The rest of the config says what a child must not see, and a reload may add to that."""
+        self._launcher = Launcher(self._name, settings) if self._settings.command else None
 
     def transport(self, call: Call) -> Transport:
         if self._launcher:

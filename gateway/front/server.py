@@ -31,7 +31,7 @@ from gateway.policy.policies import Policies
 from gateway.protocol.errors import UNAVAILABLE, Failure
 from gateway.store.opening import open_store
 from gateway.telemetry.audit import AuditLog
-from gateway.telemetry.metrics import CONNECTIONS
+from gateway.telemetry.metrics import CONNECTIONS, TASKS
 from gateway.telemetry.traces import CannotTrace, tracing
 
 log = logging.getLogger(__name__)
@@ -68,6 +68,7 @@ async def _serve(settings: Settings, audit: AuditLog, tracer: Any, on_ready: Cal
     admin = _Port(Admin(lambda: public.started and not stopping.is_set()), settings)
     REGISTRY.register(pipeline.metrics)
     CONNECTIONS.set_function(lambda: len(public.server_state.connections))
+    TASKS.set_function(lambda: len(asyncio.all_tasks()))
     if warning := confinement_warning(settings):
         log.warning("%s", warning)
 

@@ -176,14 +176,17 @@ class Catalog:
                 raise bad_reply(f"a list with no `{kind}` in it")
             if size > self._max_size or len(listing.items) + len(definitions) > MAX_ITEMS:
                 break
-            for count, definition in enumerate(definitions, 1):
+            rested = time.monotonic()
+            for definition in definitions:
                 for item in self._maker.make(kind, definition if isinstance(definition, dict) else {}):
                     if listing.items.setdefault(item.public, item) is not item:
                         report_withheld(
                             self._backend.name, item.name, "collision", "its name is listed twice"
                         )
-                if count % 50 == 0:
-                    await asyncio.sleep(0)  # Compiling schemas takes long enough to hold up calls.
+                # Compiling schemas would hold up calls. After a very slow one, they get longer.
+                if (worked := time.monotonic() - rested) > 0.002:
+                    await asyncio.sleep(worked * 4 if worked > 0.2 else 0)
+                    rested = time.monotonic()
             if not isinstance(page.get("nextCursor"), str) or not page["nextCursor"]:
                 return page.get("ttlMs")
             params = {"cursor": page["nextCursor"]}

@@ -17,11 +17,13 @@ from gateway.protocol.messages import APPS, LEGACY, MODERN, TASKS, Json, object_
 
 MAX_INSTRUCTIONS = 16_384
 """Characters, shared among the backends."""
-DESCRIBE_SECONDS = 20
-"""Clients give a connection about 30 s to begin."""
+DESCRIBE_SECONDS = 8
+"""After 10 s without an answer, clients take a server for a legacy one."""
 
 _KIND_OF = {method: kind for kind, (method, _, _) in KINDS.items()}
 _CAPABILITIES = ("tools", "prompts", "resources")
+_ASSUMED: Json = {"logging": {}, "completions": {}, "resources": {"subscribe": True}}
+"""Of a backend that has not answered yet. We answer these in any case, and a session asks only once."""
 
 
 def offering(runtime: Runtime, request: Request, *capabilities: str) -> list[Upstream]:
@@ -137,7 +139,7 @@ async def discover(runtime: Runtime, request: Request) -> Json:
     # The gateway itself serves the lists, empty ones too, and a reload may fill them.
     capabilities: Json = {kind: {"listChanged": True} for kind in _CAPABILITIES}
     for upstream in upstreams:
-        theirs = listings[upstream].capabilities if upstream in listings else {}
+        theirs = listings[upstream].capabilities if upstream in listings else _ASSUMED
         capabilities |= {name: {} for name in ("logging", "completions") if name in theirs}
         if object_at(theirs, "resources").get("subscribe"):
             capabilities["resources"]["subscribe"] = True

@@ -51,6 +51,8 @@ class Runtime:
             name: kept.get(name) or Upstream(name, settings, self.store, self.broker, self._parking)
             for name in settings.backends
         }
+        for upstream in kept.values():
+            upstream.backend.wiring.confine_by(settings)
         for upstream in upstreams.values():
             upstream.ownership = self._ownership
         for name in self.upstreams.keys() - kept.keys():

@@ -23,6 +23,7 @@ RELOADS = Counter("mcp_gateway_reloads_total", "Attempts to reload the config an
 RELOAD_FAILED = Gauge("mcp_gateway_reload_failed", "1 while the files on disk are not the ones in force")
 REQUESTS_OPEN = Gauge("mcp_gateway_open_requests", "Calls and streams under way")
 SESSIONS = Gauge("mcp_gateway_sessions", "Legacy sessions that this replica has served lately")
+TASKS = Gauge("mcp_gateway_tasks", "Tasks on the event loop")
 STREAMS = Gauge("mcp_gateway_streams", "Open subscription streams")
 TOOLS_WITHHELD = Counter(
     "mcp_gateway_tools_withheld_total", "Definitions left out of lists", ["backend", "reason"]

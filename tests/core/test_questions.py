@@ -222,3 +222,21 @@ async def test_between_legacy_peers_errors_withdrawals_and_cancellations_arrive(
     await eventually(lambda: waiting.messages)
     await client.notify("notifications/cancelled", {"requestId": "mine"})
     await eventually(lambda: server.events("cancelled"))
+
+
+async def test_a_question_outlives_the_call_that_it_was_wrongly_put_on(backend, start):
+    gateway = await start({"b": await backend("legacy")})
+    client = await gateway.client("legacy", capabilities=EVERYTHING)
+    await client.call("echo")
+    await client.call("ask", {"rounds": [[]]})  # Having asked nothing, it is now the less likely one.
+    bystander = await client.begin("tools/call", LONG, id="bystander")
+    asking = asyncio.create_task(client.rpc("tools/call", ASK))
+    await eventually(lambda: bystander.params(FORM["method"]))
+    client.answerer = lambda question: YES
+    await client.notify("notifications/cancelled", {"requestId": "bystander"})
+    assert (await asking).value == [[YES]]
+
+    await client.call("sleep", {"seconds": 0})
+    known_silent = await client.begin("tools/call", LONG)
+    assert (await client.rpc("tools/call", ASK)).value == [[YES]]
+    assert known_silent.params(FORM["method"]) == []

@@ -87,6 +87,7 @@ class Client:
         self.http, self.urls, self.token, self.capabilities = http, urls, token, capabilities
         self.version = version or self.version
         self.ids = itertools.count(1)
+        self.requests = 0
         self.questions = []
         self.answerer = None
         """Given a question, returns its answer. May be a coroutine function."""
@@ -108,6 +109,7 @@ class Client:
         }
         merged = usual | self.headers_for(body if isinstance(body, dict) else {}) | (headers or {})
         data = json.dumps(body).encode() if isinstance(body, dict | list) else body
+        self.requests += 1
         response = await self.http.request(
             method,
             url or next(self.urls),

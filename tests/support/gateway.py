@@ -52,7 +52,7 @@ class Gateway:
             connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(total=90)
         )
         self._settings = None
-        self._clients = []
+        self.clients = []
 
     def write_config(self):
         self.config_file.write_text(yaml.safe_dump(self.config, sort_keys=False))
@@ -82,7 +82,7 @@ class Gateway:
         return await asyncio.to_thread(self.process.wait, 60)
 
     async def close(self):
-        for client in self._clients:
+        for client in self.clients:
             await client.close()
         await self.http.close()
         if self.process:
@@ -119,7 +119,7 @@ class Gateway:
         client = kind(
             self.http, self.urls(), token or self.token(user, **claims), capabilities or {}, version
         )
-        self._clients.append(client)
+        self.clients.append(client)
         await client.connect()
         return client
 
@@ -162,6 +162,20 @@ class Gateway:
         before = await self.metric("mcp_gateway_reloads_total", result=result)
         change()
         await self.reaches("mcp_gateway_reloads_total", before + 1, result=result)
+
+    @property
+    def memory(self):
+        """The most that the process has ever held, in MiB."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.partition("VmHWM:")[2].split()[0]) / 1024
+
+    async def resources(self):
+        process = psutil.Process(self.process.pid)
+        counted = {
+            name: await self.metric(f"mcp_gateway_{name}")
+            for name in ("tasks", "open_requests", "parked_calls")
+        }
+        return counted | {"descriptors": process.num_fds(), "processes": len(self.descendants())}
 
     def descendants(self):
         return psutil.Process(self.process.pid).children(recursive=True)

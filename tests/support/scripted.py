@@ -29,7 +29,8 @@ sessions, listeners, tasks = {}, [], {}
 
 
 def note(**entry):
-    os.write(JOURNAL, json.dumps(entry | {"pid": os.getpid()}).encode() + b"\n")
+    if not QUIRKS.get("no_journal"):
+        os.write(JOURNAL, json.dumps(entry | {"pid": os.getpid()}).encode() + b"\n")
 
 
 class Error(Exception):
@@ -178,6 +179,22 @@ async def update(call, uri, times=1, padding=0):
         )
         await asyncio.sleep(0)
     return text("updated")
+
+
+@tool
+async def babble(call, size):
+    """One line with no end in sight."""
+    for _ in range(size // 2**20):
+        os.write(1, b"x" * 2**20)
+    call.send("")
+    return text("babbled")
+
+
+@tool
+async def block(call, seconds):
+    call.notify("progress", progressToken=call.params["_meta"]["progressToken"], progress=0)
+    time.sleep(seconds)
+    return text("unblocked")
 
 
 @tool
@@ -341,6 +358,12 @@ def over_http(port):
         extra, method = {"Set-Cookie": "user=someone"}, message.get("method")
         if raw := QUIRKS.get("raw", {}).get(method):
             note(message=message, headers=headers)
+            if "times" in raw:
+                response = web.StreamResponse(headers=raw["headers"])
+                await response.prepare(request)
+                for _ in range(raw["times"]):
+                    await response.write(raw["body"].encode("latin-1"))
+                return response
             return web.Response(status=raw["status"], body=raw["body"].encode(), headers=raw.get("headers"))
         if method == "initialize" and not MODERN:
             extra["Mcp-Session-Id"] = headers["Mcp-Session-Id"] = uuid.uuid4().hex
