@@ -1,0 +1,86 @@
+# docs/operations.md says what to do about each.
+# A counter with labels is born at 1, which `increase` cannot see; hence `unless ... offset`.
+groups:
+  - name: mcp-gateway
+    rules:
+      - alert: GatewayDown
+        expr: absent(up{job="mcp-gateway"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: No replica answers.}
+
+      - alert: GatewayReplicaDown
+        expr: up{job="mcp-gateway"} == 0 and max_over_time(up{job="mcp-gateway"}[1d]) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: A replica does not answer.}
+
+      - alert: GatewayRedisDown
+        expr: mcp_gateway_redis_up == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations: {summary: A replica cannot reach Redis.}
+
+      - alert: GatewayAuditLinesDropped
+        expr: increase(mcp_gateway_audit_dropped_total[10m]) > 0
+        labels: {severity: critical}
+        annotations: {summary: Requests are served with no audit line.}
+
+      - alert: GatewayReloadFailed
+        expr: mcp_gateway_reload_failed == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: The config or policies on disk are not the ones in force.}
+
+      - alert: GatewayKeysStale
+        expr: |
+          increase(mcp_gateway_key_refreshes_total{outcome="failed"}[10m]) > 0
+          unless ignoring (outcome) increase(mcp_gateway_key_refreshes_total{outcome="ok"}[10m]) > 0
+        for: 10m
+        labels: {severity: critical}
+        annotations: {summary: An issuer's keys cannot be fetched.}
+
+      - alert: GatewayBackendFailing
+        expr: |
+          sum by (backend) (rate(mcp_gateway_requests_total{outcome=~"backend_(down|auth|credential)|bad_reply|timeout"}[5m]))
+          / sum by (backend) (rate(mcp_gateway_requests_total{backend!="", decision="allow"}[5m])) > 0.1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: Over a tenth of a backend's calls get no answer.}
+
+      - alert: GatewayInstancesFailing
+        expr: sum by (backend) (increase(mcp_gateway_instance_ends_total{cause="failed"}[15m])) > 5
+        labels: {severity: warning}
+        annotations: {summary: A backend's instances keep dying.}
+
+      - alert: GatewayAtCapacity
+        expr: |
+          sum by (backend, outcome) (rate(mcp_gateway_requests_total{outcome=~"instances|backend_(busy|concurrency)"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: Calls are refused because a backend is full.}
+
+      - alert: GatewayToolsWithheld
+        expr: |
+          sum by (backend, reason) (
+            increase(mcp_gateway_tools_withheld_total[1h]) > 0
+            or mcp_gateway_tools_withheld_total unless mcp_gateway_tools_withheld_total offset 1h
+          )
+        labels: {severity: warning}
+        annotations: {summary: A backend's definitions are left out of lists.}
+
+      - alert: GatewayInternalErrors
+        expr: |
+          sum by (instance) (
+            increase(mcp_gateway_requests_total{outcome="internal"}[15m]) > 0
+            or mcp_gateway_requests_total{outcome="internal"} unless mcp_gateway_requests_total offset 15m
+          )
+        labels: {severity: warning}
+        annotations: {summary: The gateway failed on a request.}
+
+      - alert: GatewaySlow
+        expr: |
+          histogram_quantile(0.9, sum by (instance, le) (rate(mcp_gateway_overhead_seconds_bucket{method="tools/call"}[5m]))) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: A tenth of calls spend over 100 ms in the gateway.}

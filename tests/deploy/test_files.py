@@ -1,0 +1,130 @@
+"""What cannot be run without an engine, a cluster or systemd is put through its own validator."""
+
+import os
+import re
+import subprocess
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from gateway.config.settings import load_settings
+from gateway.policy.policies import Policies
+from tests.deploy.image import substitute
+from tests.deploy.stack import PROFILES, compose_config, mounts
+from tests.support.gateway import COMMAND, ROOT
+
+DEPLOY = ROOT / "deploy"
+
+
+@pytest.fixture(scope="module")
+def services():
+    return compose_config(*PROFILES)["services"]
+
+
+def published(services):
+    def shown(port):
+        if isinstance(port, str):
+            return port.rpartition(":")[0]
+        return f"{port['host_ip']}:{port['published']}"
+
+    return {name: [*map(shown, service["ports"])] for name, service in services.items() if "ports" in service}
+
+
+def test_by_default_only_the_gateway_is_published_and_on_loopback():
+    services = {name: each for name, each in compose_config()["services"].items() if "profiles" not in each}
+    assert services.keys() == {"setup", "gateway", "redis", "prometheus"}
+    assert published(services) == {"gateway": ["127.0.0.1:8080"]}
+
+
+def test_only_caddy_can_leave_loopback(services):
+    local = {"gateway": ["127.0.0.1:8080"], "keycloak": ["127.0.0.1:8081"], "grafana": ["127.0.0.1:3000"]}
+    assert published(services) == local | {"caddy": ["127.0.0.1:80", "127.0.0.1:443"]}
+    public = compose_config(*PROFILES, PUBLIC_ORIGIN="https://mcp.example.com", PUBLISH_ON="0.0.0.0")[
+        "services"
+    ]
+    assert published(public) == local | {"caddy": ["0.0.0.0:80", "0.0.0.0:443"]}
+    assert public["keycloak"]["environment"]["GATEWAY_URL"] == "https://mcp.example.com/mcp"
+
+
+def test_containers_are_read_only_with_no_capabilities_and_only_their_own_secrets(services):
+    readers = {}
+    for name, service in services.items():
+        assert service["read_only"] and service["cap_drop"] == ["ALL"]
+        assert service["security_opt"] == ["no-new-privileges:true"]
+        assert service.get("cap_add") == (["NET_BIND_SERVICE"] if name == "caddy" else None)
+        for source, _, writable in mounts(service):
+            if source.startswith("/"):
+                assert Path(source).exists() and not writable
+            elif source.endswith("-secrets") and name != "setup":
+                assert not writable and "setup" in service["depends_on"]
+                readers.setdefault(source.removesuffix("-secrets"), set()).add(name)
+    replicas = {"gateway", "gateway-2"}
+    assert readers == {
+        "gateway": replicas,
+        "redis": replicas | {"redis"},
+        "keycloak": {"keycloak"},
+        "grafana": {"grafana"},
+    }
+
+
+@pytest.mark.parametrize(
+    ("origin", "address", "message"),
+    [
+        ("", "0.0.0.0", "PUBLISH_ON needs PUBLIC_ORIGIN"),
+        ("mcp.example.com", "0.0.0.0", "must be like https://"),
+        ("https://mcp.example.com/", "127.0.0.1", "final slash"),
+    ],
+)
+def test_setup_names_a_mistake_in_the_variables(tmp_path, origin, address, message):
+    script = substitute((DEPLOY / "compose" / "setup.sh").read_text(), {"/run/secrets": tmp_path})
+    env = os.environ | {"PUBLIC_ORIGIN": origin, "PUBLISH_ON": address}
+    ended = subprocess.run(["sh", "-c", script], env=env, capture_output=True, text=True)
+    assert ended.returncode == 1 and message in ended.stderr
+
+
+@pytest.mark.parametrize("file", [ROOT / "Dockerfile", DEPLOY / "keycloak" / "Dockerfile"])
+def test_dockerfiles_pass_the_linter(file):
+    linter = ROOT / "tests" / "node" / "node_modules" / ".bin" / "dockerfile-utils"
+    ended = subprocess.run([linter, "lint", file], capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (0, "")
+
+
+def test_kubernetes_manifests_fit_the_schemas_and_their_config_loads(tmp_path):
+    built = subprocess.run(["kustomize", "build", DEPLOY / "kubernetes"], stdout=subprocess.PIPE, check=True)
+    objects = {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(built.stdout)}
+    for each in objects.values():
+        kubernetes_validate.validate(each, "1.34", strict=True)
+
+    pod = objects["Deployment", "gateway"]["spec"]["template"]["spec"]
+    paths = {mount["name"]: mount["mountPath"] for mount in pod["containers"][0]["volumeMounts"]}
+    places = {path: tmp_path / name for name, path in paths.items()}
+    contents = {name: objects["ConfigMap", name]["data"] for name in ("config", "policies")}
+    for name, files in (contents | {"secrets": {"secret": "s" * 64, "redis-password": "p" * 64}}).items():
+        # As the kubelet lays a volume out.
+        (tmp_path / name / "..2027").mkdir(parents=True)
+        (tmp_path / name / "..data").symlink_to("..2027")
+        for file, text in files.items():
+            (tmp_path / name / file).symlink_to(f"..data/{file}")
+            (tmp_path / name / file).write_text(substitute(text, places))
+    settings = load_settings(tmp_path / "config" / "gateway.yaml")
+    Policies.load(settings)
+    assert (settings.policies, settings.data_dir) == (tmp_path / "policies", tmp_path / "data")
+    assert settings.server.lame_duck + settings.server.drain + 10 < pod["terminationGracePeriodSeconds"]
+    assert [port["containerPort"] for port in pod["containers"][0]["ports"]] == [
+        settings.listen.port,
+        settings.admin.port,
+    ]
+
+
+def test_the_systemd_unit_is_valid_and_tight(tmp_path):
+    unit = tmp_path / "mcp-gateway.service"
+    text = (DEPLOY / "systemd" / unit.name).read_text()
+    unit.write_text(text.replace("/opt/mcp-gateway/bin/mcp-gateway", COMMAND))
+    verdict = subprocess.run(["systemd-analyze", "verify", unit], capture_output=True, text=True)
+    assert verdict.returncode == 0 and unit.name not in verdict.stderr, verdict.stderr
+    review = subprocess.run(
+        ["systemd-analyze", "security", "--offline=true", unit], stdout=subprocess.PIPE, text=True
+    )
+    assert float(re.search(r"exposure level for \S+ ([\d.]+)", review.stdout)[1]) < 2
