@@ -4,7 +4,7 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from hashlib import sha256
 
@@ -17,7 +17,7 @@ from gateway.auth.keyring import KeyRing
 from gateway.auth.keys import KeySet, OwnKeys, ProviderKeys
 from gateway.auth.provider import Provider
 from gateway.auth.resource import Resource
-from gateway.auth.revocations import Revocation, RevocationFile, RevocationTable
+from gateway.auth.revocations import POLL_SECONDS, Revocations
 from gateway.auth.signatures import Unverified, parse
 from gateway.base.cache import Cache
 from gateway.base.principal import Principal
@@ -28,12 +28,11 @@ from gateway.config.reader import ConfigError
 from gateway.config.settings import Settings
 from gateway.protocol.errors import UNAVAILABLE, Refusal
 from gateway.protocol.messages import Json
-from gateway.store.interface import Store
+from gateway.store.interface import Store, StoreDown
 
 JWKS_PATH = "/.well-known/jwks.json"
 MAX_TOKEN_LENGTH = 32 * 1024
 MAX_CACHED_TOKENS = 50_000
-POLL_SECONDS = 0.25
 
 _TOKEN = re.compile(r"[!-~]+")
 
@@ -57,7 +56,10 @@ class Authenticator:
         self._issuers: dict[str, tuple[KeySet, ClaimRules]] = {}
         self._providers: list[Provider] = []
         self._introspector: Introspector | None = None
-        self._reloads = [self._reload_revocations]
+        self.revocations = Revocations(settings.data_dir, store)
+        self.revocations.listeners.append(lambda: self.on_revocation())
+        _revocation_count.set_function(lambda: len(self.revocations.table.in_force))
+        self._reloads = [self.revocations.read_file]
         for entry in settings.issuers:
             rules = ClaimRules(entry, settings.url)
             if entry.issuer == LOCAL:
@@ -71,9 +73,6 @@ class Authenticator:
             if entry.introspection:
                 self._introspector = Introspector(entry.issuer, entry.introspection, provider, rules)
         self._assertion_keys = KeyRing(settings.data_dir, "assertions")
-        self._revocation_file = RevocationFile(settings.data_dir)
-        self._revocations: tuple[Revocation, ...] = ()
-        self._revoked = RevocationTable()
         self._tasks: list[asyncio.Task[None]] = []
         for reload in self._reloads:
             reload()
@@ -82,6 +81,10 @@ class Authenticator:
         if any(isinstance(backend.auth, Assertion) for backend in self._settings.backends.values()):
             self._assertion_keys.current()  # A backend may fetch the JWKS before its first call.
         self._tasks = [spawn(_follow(reload)) for reload in self._reloads]
+        if self._settings.redis:
+            with suppress(StoreDown, ConfigError):
+                await self.revocations.exchange()
+            self._tasks.append(spawn(_follow(self.revocations.exchange)))
         for keys, _ in self._issuers.values():
             if isinstance(keys, ProviderKeys):
                 self._tasks.append(spawn(keys.keep_current()))
@@ -98,7 +101,7 @@ class Authenticator:
         if seen is None or seen[0].expires <= time.time():
             seen = await self._admit(bearer_token(authorization), digest)
         caller, meets_requirements = seen
-        if self._revoked.covers(caller):
+        if self.revocations.table.covers(caller):
             raise self._resource.invalid_token("revoked", f"{_named(caller)} is revoked")
         if not meets_requirements and (refusal := self._resource.unmet_requirement(caller)):
             refusal.detail += f" ({_named(caller)})"
@@ -114,7 +117,7 @@ class Authenticator:
         return self._resource.insufficient_scope(caller, needed)
 
     def is_revoked(self, caller: Principal) -> bool:
-        return self._revoked.covers(caller)
+        return self.revocations.table.covers(caller)
 
     def documents(self) -> dict[str, Json]:
         """By URL path: what is served with no token."""
@@ -130,6 +133,8 @@ class Authenticator:
         if not token:
             raise self._resource.no_token()
         try:
+            if not self.revocations.known:
+                raise ProviderError("this replica is new, and has not yet learnt from Redis who is revoked")
             caller, seconds = await self._validate(token)
         except InvalidToken as error:
             raise self._resource.invalid_token(error.reason, str(error)) from None
@@ -175,22 +180,18 @@ class Authenticator:
         fingerprint = _fingerprint(signed.token.rpartition(".")[0])
         return rules.principal(claims, fingerprint), keys.trusted_until - time.monotonic()
 
-    def _reload_revocations(self) -> None:
-        entries = self._revocation_file.entries()
-        if entries is not self._revocations:
-            self._revocations, self._revoked = entries, RevocationTable(entries)
-            _revocation_count.set(len(entries))
-            self.on_revocation()
 
-
-async def _follow(reload: Callable[[], None]) -> None:
+async def _follow(reload: Callable[[], Awaitable[None] | None]) -> None:
     """Polls, since a folder that replicas share over the network sends no change events."""
     problem = ""
     while True:
         await asyncio.sleep(POLL_SECONDS)
         try:
-            reload()
+            if waiting := reload():
+                await waiting
             problem = ""
+        except StoreDown:
+            pass  # The store reports its own outages.
         except ConfigError as error:
             if str(error) != problem:
                 log.error("%s; what it last held stays in force", error)

@@ -1,6 +1,13 @@
-"""Who is shut out: the table that requests are checked against, and the file that keeps it."""
+"""Who is shut out: the table that requests are checked against, and the copies that keep it.
 
+Each data folder has a copy, and so has Redis. Of two entries for one target the later counts, and an
+undo is an entry too. So copies can be merged in any order, and an old one does no harm.
+"""
+
+import math
+import time
 from collections.abc import Callable, Iterable
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -9,8 +16,13 @@ import msgspec
 
 from gateway.auth.stored import StoredFile, Versioned
 from gateway.base.principal import Principal
+from gateway.config.reader import ConfigError
+from gateway.store.interface import Store
+
+POLL_SECONDS = 0.25
 
 _FIELDS = ("tenant", "user", "client", "token_id")
+_target_of = attrgetter(*_FIELDS)
 
 
 class Revocation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -21,6 +33,9 @@ class Revocation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
     client: str | None = None
     token_id: str | None = None
     since: str = ""
+    lifted: bool = False
+    changed: int = 0
+    """Milliseconds since the epoch."""
 
     def __post_init__(self) -> None:
         if not self.target:
@@ -38,9 +53,14 @@ class Revocation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
 class RevocationTable:
     """A check costs one look-up for each combination of fields in use, however long the table is."""
 
-    def __init__(self, entries: Iterable[Revocation] = ()) -> None:
+    def __init__(self, entries: tuple[Revocation, ...] = ()) -> None:
+        self.entries = entries
+        self.in_force = [entry for entry in entries if not entry.lifted]
+        self._ends = {
+            _target_of(entry): entry.changed / 1000 if entry.lifted else math.inf for entry in entries
+        }
         shapes: dict[tuple[str, ...], set[Any]] = {}
-        for entry in entries:
+        for entry in self.in_force:
             shape = tuple(entry.target)
             shapes.setdefault(shape, set()).add(attrgetter(*shape)(entry))
         self._lookups: list[tuple[Callable[[Principal], Any], set[Any]]] = [
@@ -53,32 +73,90 @@ class RevocationTable:
                 return True
         return False
 
+    def shut_out_until(self, tenant: str, user: str) -> float:
+        """When this user, or their whole tenant, was last let back in. 0 if neither was ever revoked."""
+        return max(self._ends.get((tenant, each, None, None), 0) for each in (user, None))
 
-class _Content(Versioned, frozen=True, kw_only=True):
+
+class _Copy(Versioned, frozen=True, kw_only=True):
     revoked: tuple[Revocation, ...] = ()
+    shared: bool = False
+    """Whether it has ever been merged with the one on Redis."""
 
 
-class RevocationFile:
-    def __init__(self, data_dir: Path) -> None:
-        self._file = StoredFile(data_dir / "revocations.json", _Content(version=1))
+class Revocations:
+    """Raises ConfigError for a copy that is damaged or cannot be written. What is in force stays."""
 
-    def entries(self) -> tuple[Revocation, ...]:
-        """The same object until they change."""
-        return self._file.read().revoked
+    def __init__(self, data_dir: Path, store: Store) -> None:
+        self.table = RevocationTable()
+        self.listeners: list[Callable[[], None]] = []
+        self._file = StoredFile(data_dir / "revocations.json", _Copy(version=1))
+        self._own: _Copy | None = None
+        self._redis = store.table("revocations")
+        self._text: bytes | None = None
+        self._theirs: tuple[Revocation, ...] = ()
+        self.known = self._redis is None
+        """False on a new replica, until it has heard from Redis."""
+        self.read_file()
 
-    def add(self, entry: Revocation) -> None:
-        self._replace(entry.target, entry)
+    def read_file(self) -> None:
+        if (own := self._file.read()) is not self._own:
+            self._own, self.known = own, self.known or own.shared
+            self._adopt(own.revoked, self.table.entries if self._redis else ())
 
-    def remove(self, entry: Revocation) -> bool:
-        """Whether it was there."""
-        found = any(other.target == entry.target for other in self.entries())
-        if found:
-            self._replace(entry.target)
-        return found
+    async def exchange(self) -> None:
+        """Brings the copy on Redis and this one up to date with each other. May raise StoreDown."""
+        if self._redis is None:
+            return
+        while True:
+            text = await self._redis.get("all", self._text)
+            if text != self._text:
+                self._text, self._theirs = text, _decoded(text)
+            if self._theirs != self.table.entries:
+                self._adopt(self._theirs, self.table.entries)
+            entries, self.known = self.table.entries, True
+            if self._theirs == entries or await self._redis.swap(
+                "all", text, msgspec.json.encode(_Copy(version=1, revoked=entries))
+            ):
+                break
+        if self._file.read() != _Copy(version=1, revoked=entries, shared=True):
+            self._file.update(
+                lambda own: _Copy(version=1, revoked=_merged(own.revoked, entries), shared=True)
+            )
 
-    def _replace(self, target: dict[str, str], *entries: Revocation) -> None:
-        def change(content: _Content) -> _Content:
-            others = (other for other in content.revoked if other.target != target)
-            return _Content(version=1, revoked=(*others, *entries))
+    def record(self, entry: Revocation) -> None:
+        """In the file. It overrules what is known of its target, even if this clock is behind."""
+
+        def change(own: _Copy) -> _Copy:
+            known = _merged(own.revoked, self.table.entries if self._redis else ())
+            earlier = [other.changed + 1 for other in known if other.target == entry.target]
+            stamped = msgspec.structs.replace(entry, changed=max([int(time.time() * 1000), *earlier]))
+            return msgspec.structs.replace(own, revoked=_merged(known, [stamped]))
 
         self._file.update(change)
+        self.read_file()
+
+    def _adopt(self, *copies: Iterable[Revocation]) -> None:
+        if (entries := _merged(*copies)) != self.table.entries:
+            self.table = RevocationTable(entries)
+            for listener in self.listeners:
+                listener()
+
+
+def _merged(*copies: Iterable[Revocation]) -> tuple[Revocation, ...]:
+    """In one order, so that equal copies compare equal. A tie goes to the revocation."""
+    ordered = sorted(chain(*copies), key=lambda each: (each.changed, not each.lifted, each.since, str(each)))
+    latest: dict[Any, Revocation] = {}
+    for entry in ordered:
+        latest.pop(_target_of(entry), None)
+        latest[_target_of(entry)] = entry
+    return tuple(latest.values())
+
+
+def _decoded(text: bytes | None) -> tuple[Revocation, ...]:
+    try:
+        return msgspec.json.decode(text, type=_Copy).revoked if text else ()
+    except ValueError as error:
+        raise ConfigError(
+            Path("Redis"), f"its revocations are damaged, or from a later version: {error}"
+        ) from None

@@ -100,16 +100,24 @@ def command(
 
 async def _caller_of(token: str, settings: Settings) -> Principal:
     from gateway.auth.authenticator import Authenticator
-    from gateway.store.memory import MemoryStore
+    from gateway.store.interface import StoreDown
+    from gateway.store.opening import open_store
 
-    authenticator = Authenticator(settings, MemoryStore())
+    store = await open_store(settings)
+    authenticator = Authenticator(settings, store)
     try:
+        try:
+            await authenticator.revocations.exchange()
+        except StoreDown:
+            authenticator.revocations.known = True
+            _say(f"Redis cannot be reached, so only the revocations in {settings.data_dir} are checked.")
         caller = await authenticator.explain(token.strip())
     except Refusal as refusal:
         _say(f"The token is refused ({refusal.status}): {refusal.detail or refusal.message}")
         raise SystemExit(1) from None
     finally:
         await authenticator.close()
+        await store.close()
     _say(f"The token is valid, from {caller.issuer}.")
     return caller
 

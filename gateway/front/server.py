@@ -64,8 +64,9 @@ async def _serve(settings: Settings, audit: AuditLog, tracer: Any, on_ready: Cal
         from gateway.pipeline.traced import TracedPipeline
     pipeline = TracedPipeline(runtime, audit, tracer) if tracer else Pipeline(runtime, audit)
     endpoint, reloader, stopping = Endpoint(pipeline), Reloader(pipeline), asyncio.Event()
+    revocations = runtime.authenticator.revocations
     public = _Port(endpoint, settings, settings.server.lame_duck or 0)
-    admin = _Port(Admin(lambda: public.started and not stopping.is_set()), settings)
+    admin = _Port(Admin(lambda: public.started and revocations.known and not stopping.is_set()), settings)
     REGISTRY.register(pipeline.metrics)
     CONNECTIONS.set_function(lambda: len(public.server_state.connections))
     TASKS.set_function(lambda: len(asyncio.all_tasks()))

@@ -6,7 +6,7 @@ local prefix, me = ARGV[1], ARGV[2]
 local batch = cmsgpack.unpack(ARGV[3])
 local clock = redis.call("TIME")
 local now = clock[1] * 1000 + clock[2] / 1000
-local KEEP_MS = 3600000
+local KEEP_MS, TABLE_MS = 3600000, 90 * 86400000
 local INBOX_MS, INBOX_LENGTH = 30000, 100000
 
 local replicas = prefix .. "replicas"
@@ -72,6 +72,31 @@ end
 function steps.delete(shelf, name)
   redis.call("ZREM", prefix .. "shelf:" .. shelf, name)
   return redis.call("DEL", prefix .. "value:" .. #shelf .. ":" .. shelf .. ":" .. name)
+end
+
+-- A table's key. Its expiry is renewed at most hourly, since Redis logs each renewal as a write.
+local function renewed(name)
+  local key = prefix .. "table:" .. name
+  if redis.call("PTTL", key) < TABLE_MS - KEEP_MS then redis.call("PEXPIRE", key, TABLE_MS) end
+  return key
+end
+
+function steps.read(name, field, known)
+  local value = redis.call("HGET", renewed(name), field)
+  return value and redis.sha1hex(value) == known or value
+end
+
+function steps.swap(name, field, old, value)
+  local key = renewed(name)
+  local held = redis.call("HGET", key, field)
+  if (held and redis.sha1hex(held) or "") ~= old then return false end
+  if value == 0 then redis.call("HDEL", key, field) else redis.call("HSET", key, field, ARGV[value]) end
+  renewed(name)
+  return true
+end
+
+function steps.keys(name)
+  return redis.call("HKEYS", renewed(name))
 end
 
 local results = {}

@@ -27,6 +27,18 @@ class Exceeded(NamedTuple):
     retry_after: float
 
 
+class Table(Protocol):
+    """Values that last until they are deleted."""
+
+    async def get(self, key: str, known: bytes | None = None) -> bytes | None:
+        """A value that is still `known` need not be sent again."""
+
+    async def swap(self, key: str, old: bytes | None, new: bytes | None) -> bool:
+        """Writes only if the value is still `old`, and returns whether it did. None is no value."""
+
+    async def keys(self) -> list[str]: ...
+
+
 class Store(Protocol):
     """While a shared store cannot be reached, limits are kept locally and values raise StoreDown."""
 
@@ -46,6 +58,9 @@ class Store(Protocol):
 
     async def delete(self, shelf: str, key: str) -> bool:
         """Whether it was there. Of several callers only one gets True, so this makes a value single-use."""
+
+    def table(self, name: str) -> Table | None:
+        """None if this store ends with the process."""
 
     def publish(self, topic: str, event: Json, everywhere: bool = True) -> None:
         """Tells this replica's subscribers at once, and then those of the others."""

@@ -71,6 +71,9 @@ class MemoryStore:
         expiry, _ = self._shelves[shelf].pop(key, (0, b"")) if shelf in self._shelves else (0, b"")
         return expiry > time.monotonic()
 
+    def table(self, name: str) -> None:
+        return None
+
     def publish(self, topic: str, event: Json, everywhere: bool = True) -> None:
         for handler in self._handlers.get(topic, ()):
             handler(event)

@@ -5,6 +5,7 @@ concurrent calls, values, leases and messages. Each replica reads its messages f
 """
 
 import asyncio
+import hashlib
 import logging
 import math
 import secrets
@@ -57,6 +58,29 @@ class _Batch:
         self.values.append(value)
         self.size += len(value)
         return len(self.values) + 3
+
+
+class RedisTable:
+    """Any use of a table renews its expiry."""
+
+    def __init__(self, store: "RedisStore", name: str) -> None:
+        self._store = store
+        self._name = name
+
+    async def get(self, key: str, known: bytes | None = None) -> bytes | None:
+        value: bytes | None = await self._store._ask("read", self._name, key, _digest(known))
+        return known if isinstance(value, int) else value
+
+    async def swap(self, key: str, old: bytes | None, new: bytes | None) -> bool:
+        position = 0 if new is None else self._store._available_batch().refer(new)
+        return bool(await self._store._ask("swap", self._name, key, _digest(old), position))
+
+    async def keys(self) -> list[str]:
+        return [key.decode() for key in await self._store._ask("keys", self._name)]
+
+
+def _digest(value: bytes | None) -> str:
+    return "" if value is None else hashlib.sha1(value, usedforsecurity=False).hexdigest()
 
 
 class RedisStore:
@@ -118,6 +142,9 @@ class RedisStore:
 
     async def delete(self, shelf: str, key: str) -> bool:
         return bool(await self._ask("delete", shelf, key))
+
+    def table(self, name: str) -> "RedisTable":
+        return RedisTable(self, name)
 
     async def claim(self, lease: str) -> str:
         """Returns the replica that holds the lease: this one, unless a living other does."""

@@ -2,6 +2,7 @@ import datetime
 import inspect
 import ipaddress
 import ssl
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from click.testing import CliRunner
@@ -41,7 +42,10 @@ async def until(probe, wanted=True):
 
 
 def run(config, command, *arguments):
-    return CliRunner().invoke(main, [command, "-c", str(config), *arguments], catch_exceptions=False)
+    """In a thread, where the command can have an event loop of its own."""
+    with ThreadPoolExecutor(1) as pool:
+        line = [command, "-c", str(config), *arguments]
+        return pool.submit(CliRunner().invoke, main, line, catch_exceptions=False).result()
 
 
 class Authority:

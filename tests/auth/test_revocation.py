@@ -3,15 +3,17 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from jwt.utils import base64url_decode, base64url_encode
 
-from gateway.auth.revocations import Revocation, RevocationFile
+from gateway.auth.revocations import Revocation, Revocations
 from gateway.config.reader import ConfigError
+from gateway.store.memory import MemoryStore
 from tests.auth.helpers import refusal, run, status, until
 
 SAMPLE = """{
   "version": 1,
   "revoked": [
     {"tenant": "acme", "user": "alice smith", "since": "2027-01-02T10:00:00Z"},
-    {"token_id": "t1", "since": "2027-01-03T10:00:00Z"}
+    {"token_id": "t1", "since": "2027-01-03T10:00:00Z"},
+    {"tenant": "acme", "since": "2027-01-04T10:00:00Z", "lifted": true, "changed": 1799056800000}
   ]
 }"""
 P256_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
@@ -100,9 +102,12 @@ async def test_a_token_with_no_id_cannot_be_rewritten_to_escape(issuer, authenti
 
 
 def test_commands_that_run_at_once_lose_nothing(tmp_path):
+    def record(number):
+        Revocations(tmp_path, MemoryStore()).record(Revocation(tenant=f"t{number % 16}"))
+
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda n: RevocationFile(tmp_path).add(Revocation(tenant=f"t{n % 16}")), range(32)))
-    assert len(RevocationFile(tmp_path).entries()) == 16
+        list(pool.map(record, range(32)))
+    assert len(Revocations(tmp_path, MemoryStore()).table.in_force) == 16
 
 
 @pytest.mark.parametrize(
