@@ -1,7 +1,6 @@
 """What the backend layer is given. A client's token and headers are not among it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import msgspec
 
@@ -17,7 +16,7 @@ ABANDON = "gateway/abandon"
 SPARE = "spare"
 
 
-class Owner(NamedTuple):
+class Owner(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """Who shares an instance. A field is empty where the instance is shared more widely."""
 
     tenant: str = ""

@@ -104,7 +104,7 @@ class Connector:
         versions = greeting.get("supportedVersions")
         if not isinstance(versions, list) or MODERN not in versions:
             raise backend_down(f"it does not speak {MODERN}")
-        return ModernAdapter(peer, greeting)
+        return ModernAdapter(peer, greeting, self._settings.relay)
 
     async def _as_legacy(self, peer: Peer, call: Call) -> Adapter:
         relay = self._settings.relay

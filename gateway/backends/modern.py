@@ -1,6 +1,7 @@
 """Calls to a modern backend, which speaks the gateway's own dialect."""
 
 import asyncio
+from collections.abc import Awaitable, Set
 from contextlib import suppress
 
 from gateway.backends.adapter import Adapter, wants_log
@@ -22,14 +23,14 @@ from gateway.protocol.messages import (
     without,
 )
 from gateway.protocol.mirrors import NAME_FIELDS, to_header
-from gateway.protocol.questions import ASKING_METHODS, DECLINED
+from gateway.protocol.questions import ASKING_METHODS, DECLINED, relayed_capabilities
 
 ACKNOWLEDGE_SECONDS = 2
 TASK_SECONDS = 600
 """A task that is not polled for this long no longer keeps its instance from being stopped."""
 
 
-async def ask_modern(peer: Peer, call: Call) -> Json:
+def ask_modern(peer: Peer, call: Call) -> Awaitable[Json]:
     meta = {
         messages.VERSION: MODERN,
         messages.CAPABILITIES: call.capabilities,
@@ -43,16 +44,15 @@ async def ask_modern(peer: Peer, call: Call) -> Json:
         headers = {"MCP-Protocol-Version": MODERN, "Mcp-Method": call.method, **(call.mirrored or {})}
         if call.method in NAME_FIELDS:
             headers["Mcp-Name"] = to_header(params[NAME_FIELDS[call.method]])
-    return await peer.ask(
-        call, params | {"_meta": params["_meta"] | meta if "_meta" in params else meta}, headers
-    )
+    return peer.ask(call, params | {"_meta": params["_meta"] | meta if "_meta" in params else meta}, headers)
 
 
 class ModernAdapter(Adapter):
     era = "modern"
 
-    def __init__(self, peer: Peer, greeting: Json) -> None:
+    def __init__(self, peer: Peer, greeting: Json, relay: Set[str]) -> None:
         super().__init__(peer, greeting)
+        self._relay = relay
         peer.listener = self
         self._tasks: Cache[str, bool] = Cache(1024)
 
@@ -96,8 +96,11 @@ class ModernAdapter(Adapter):
             return await self.stay(exchange)
         if call.method == ABANDON:
             return {}
-        if any(DECLINED in answer for answer in call.params.get("inputResponses", {}).values()):
+        if "inputResponses" in call.params and any(
+            DECLINED in each for each in call.params["inputResponses"].values()
+        ):
             raise Failure("declined", "The client could not answer the backend's question.")
+        call.capabilities = relayed_capabilities(call.capabilities, self._relay)
         result = await ask_modern(self.peer, call)
         if "taskId" in result:
             working = result.get("status") in ("working", "input_required")

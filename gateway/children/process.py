@@ -37,6 +37,7 @@ class Child:
         self._keeper: subprocess.Popen[bytes] | None = None
         self._stdin: int | None = None
         self._unsent = bytearray()
+        self._awaits_room = False
         self._readers: dict[int, Callable[[bytes], None]] = {}
         self._stdout = self._reports = -1
         self._reported = True
@@ -74,15 +75,11 @@ class Child:
             spawn(self._hold_to_limits(self._keeper.pid))
 
     def write(self, data: bytes) -> None:
-        if self._stdin is None:
-            return
-        if not self._unsent:
-            sent = self._send(self._stdin, data)
-            if sent == len(data):
-                return
-            data = data[sent:]
-            self._loop.add_writer(self._stdin, self._flush, self._stdin)
-        self._unsent += data
+        """What one turn of the event loop writes goes together: waking the child costs more than the rest."""
+        if self._stdin is not None:
+            if not self._unsent:
+                self._loop.call_soon(self._flush)
+            self._unsent += data
 
     def unsent(self) -> int:
         """The bytes that wait for room in the child's pipe."""
@@ -98,19 +95,20 @@ class Child:
         self._readers[reading] = deliver
         return reading, writing
 
-    @staticmethod
-    def _send(pipe: int, data: bytes | bytearray) -> int:
+    def _flush(self) -> None:
+        if self._stdin is None:
+            return
         try:
-            return os.write(pipe, data)
+            del self._unsent[: os.write(self._stdin, self._unsent)]
         except BlockingIOError:
-            return 0
+            pass
         except OSError:
-            return len(data)  # Nobody will ever read it.
-
-    def _flush(self, pipe: int) -> None:
-        del self._unsent[: self._send(pipe, self._unsent)]
-        if not self._unsent:
-            self._loop.remove_writer(pipe)
+            self._unsent.clear()  # Nobody will ever read it.
+        if self._unsent and not self._awaits_room:
+            self._loop.add_writer(self._stdin, self._flush)
+        elif self._awaits_room and not self._unsent:
+            self._loop.remove_writer(self._stdin)
+        self._awaits_room = bool(self._unsent)
 
     def _read(self, pipe: int, size: int = PIPE_SIZE) -> None:
         try:
@@ -174,6 +172,7 @@ class Child:
 
     async def _stop(self) -> None:
         if self._stdin is not None:
+            self._flush()
             self._loop.remove_writer(self._stdin)
             os.close(self._stdin)
             self._stdin = None

@@ -15,7 +15,7 @@ from gateway.config.urls import Origin, SecureUrl
 MIN_SECRET_LENGTH = 32
 
 
-class Limits(Section, frozen=True, kw_only=True):
+class Limits(Section, frozen=True, kw_only=True, cache_hash=True):
     request_size: Size = Size(4 * 2**20)
     output_size: Size = Size(4 * 2**20)
     timeout: Duration = Duration(120)

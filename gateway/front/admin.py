@@ -6,9 +6,9 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from gateway.front.body import Receive
-from gateway.front.reply import Send, respond
+from gateway.front.reply import Send
 
-_TEXT = [(b"content-type", b"text/plain; charset=utf-8")]
+_TEXT = b"content-type: text/plain; charset=utf-8\r\n"
 
 
 class Admin:
@@ -16,16 +16,14 @@ class Admin:
         self._is_ready = is_ready
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        path = scope["path"]
+        path, answer = scope["path"], scope["state"]["connection"].answer
         if scope["method"] not in ("GET", "HEAD"):
-            await respond(send, 405, [(b"allow", b"GET, HEAD")])
+            answer(405, b"allow: GET, HEAD\r\n", b"")
         elif path == "/metrics":
-            await respond(
-                send, 200, [(b"content-type", CONTENT_TYPE_PLAIN_0_0_4.encode())], generate_latest()
-            )
+            answer(200, f"content-type: {CONTENT_TYPE_PLAIN_0_0_4}\r\n".encode(), generate_latest())
         elif path == "/healthz" or (path == "/readyz" and self._is_ready()):
-            await respond(send, 200, _TEXT, b"ok\n")
+            answer(200, _TEXT, b"ok\n")
         elif path == "/readyz":
-            await respond(send, 503, _TEXT, b"not ready\n")
+            answer(503, _TEXT, b"not ready\n")
         else:
-            await respond(send, 404, _TEXT, b"not found\n")
+            answer(404, _TEXT, b"not found\n")

@@ -41,6 +41,7 @@ class Connection(HttpToolsProtocol):
         """For the request in hand. ASGI could only tell of a disconnect to a second task."""
         self.cut_for = ""
         self._doorman = doorman
+        self._fields: dict[bytes, bytes] = {}
         self._head_size = 0
         self._reading = False
         self._pipelined = False
@@ -87,23 +88,32 @@ class Connection(HttpToolsProtocol):
                 self.cut(431, "headers")
 
     def on_message_begin(self) -> None:
-        if self.cycle and not self.cycle.response_complete:
+        if self.cycle and (not self.cycle.response_complete or self.flow.write_paused):
             # uvicorn would queue pipelined requests without bound. HTTP lets us answer one and close.
             self._pipelined, self.cycle.keep_alive = True, False
+            if self.cycle.response_complete:
+                self.transport.close()
             raise _StopParsing
-        self._reading = True
+        self._reading, self._fields = True, {}
         self._await_client(self._doorman.read_timeout)
         super().on_message_begin()
 
+    def on_header(self, name: bytes, value: bytes) -> None:
+        """A repeated header is joined, as HTTP says: two origins or tokens make one that fits nothing."""
+        name, fields = name.lower(), self._fields
+        fields[name] = fields[name] + b", " + value.rstrip() if name in fields else value.rstrip()
+
     def on_headers_complete(self) -> None:
+        fields, self._fields = self._fields, {}  # Trailers must not pass for headers.
         if (
             self._head_size > MAX_HEAD
-            and len(self.url) + sum(len(n) + len(v) for n, v in self.headers) > MAX_HEAD
+            and len(self.url) + sum(map(len, [*fields, *fields.values()])) > MAX_HEAD
         ):
             self.cut(431, "headers")
             raise _StopParsing
+        self.scope["headers"], self.scope["state"]["headers"] = fields.items(), fields
+        self.expect_100_continue = b"expect" in fields
         super().on_headers_complete()
-        self.headers = _DISCARDED  # Trailers must not pass for headers.
         self._doorman.awaited[self] = time.monotonic() + self._doorman.read_timeout
         self._head_size = 0
 
@@ -119,6 +129,25 @@ class Connection(HttpToolsProtocol):
         else:
             self._doorman.awaited.pop(self, None)
             super().on_message_complete()
+
+    def answer(self, status: int, headers: bytes, body: bytes) -> None:
+        """A whole response. ASGI's `send` makes two packets of one, which costs a seventh of a call."""
+        cycle = self.cycle
+        if cycle.disconnected or self.transport.is_closing():
+            cycle.disconnected = True
+            return
+        if status != 204:
+            headers += b"content-length: %d\r\n" % len(body)
+        # A client that waits for "100 Continue" may or may not send its body now.
+        closing = not cycle.keep_alive or (cycle.waiting_for_100_continue and cycle.more_body)
+        head = STATUS_LINE[status] + headers + (b"connection: close\r\n\r\n" if closing else b"\r\n")
+        if self.scope["method"] == "HEAD":
+            body = b""
+        self.transport.writelines((head, body) if len(body) > 2**14 else (head + body,))
+        cycle.response_started = cycle.response_complete = True
+        if closing:
+            self.transport.close()
+        self.on_response_complete()
 
     def on_response_complete(self) -> None:
         """In place of uvicorn's, which sets a timer for every request."""
@@ -136,11 +165,3 @@ class Connection(HttpToolsProtocol):
 
 class _StopParsing(Exception):
     pass
-
-
-class _Discard(list[tuple[bytes, bytes]]):
-    def append(self, header: tuple[bytes, bytes]) -> None:
-        pass
-
-
-_DISCARDED = _Discard()

@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 from gateway.front.body import Bodies, Receive, take_message
 from gateway.front.modern import serve_modern
 from gateway.front.origins import cors_headers, preflight_headers
-from gateway.front.reply import Headers, Reply, Send
+from gateway.front.reply import Reply, Send
 from gateway.front.session_adapter import SESSION_HEADER, SessionAdapter
 from gateway.pipeline.pipeline import Pipeline
 from gateway.pipeline.request import Request
@@ -32,14 +32,10 @@ class Endpoint:
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
         settings = self._runtime.settings
-        headers = dict(scope["headers"])
-        if len(headers) != len(scope["headers"]):
-            headers = _joined(scope["headers"])
+        connection, headers = scope["state"]["connection"], scope["state"]["headers"]
         record = Record(datetime.now(UTC), scope["client"][0] if scope["client"] else "")
         request = Request(record, time.monotonic(), settings.limits)
-        reply = Reply(
-            send, scope["state"]["connection"], headers.get(b"accept", b""), settings.server.keep_alive
-        )
+        reply = Reply(send, connection, headers.get(b"accept", b""), settings.server.keep_alive)
         try:
             await self._serve(scope, receive, headers, request, reply)
         except RpcError as error:
@@ -107,11 +103,3 @@ def _is_modern(request: Request, headers: dict[bytes, bytes]) -> bool:
 
 def _names_legacy(headers: dict[bytes, bytes]) -> bool:
     return headers.get(b"mcp-protocol-version", b"") in _LEGACY_HEADERS
-
-
-def _joined(pairs: Headers) -> dict[bytes, bytes]:
-    """As HTTP says. Two origins, tokens or names then make one that fits nothing."""
-    values: dict[bytes, list[bytes]] = {}
-    for name, value in pairs:
-        values.setdefault(name, []).append(value)
-    return {name: b", ".join(each) for name, each in values.items()}

@@ -19,7 +19,7 @@ QUICK_SECONDS = 2
 MAX_BACKLOG = 2**20
 """Bytes waiting for a slow reader, past which it misses notifications."""
 
-JSON = (b"content-type", b"application/json")
+_JSON = b"content-type: application/json\r\n"
 _STREAM = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-store"),
@@ -34,12 +34,6 @@ def _accepted(accept: bytes) -> tuple[bool, bool]:
     anything = b"*/*" in accept
     events = anything or b"text/event-stream" in accept or b"text/*" in accept
     return anything or not events or b"application/" in accept, events
-
-
-async def respond(send: Send, status: int, headers: Headers, body: bytes = b"") -> None:
-    length = [] if status == 204 else [(b"content-length", b"%d" % len(body))]
-    await send({"type": "http.response.start", "status": status, "headers": headers + length})
-    await send({"type": "http.response.body", "body": body})
 
 
 class Reply:
@@ -118,7 +112,10 @@ class Reply:
         if self._backlog is None and (status != 200 or as_json or (self._json and message is not None)):
             body = b"" if message is None else encode(message)
             self.status, self.size = status, len(body)
-            await respond(self._send, status, [JSON, *self.headers] if body else self.headers, body)
+            headers = _JSON if body else b""
+            for name, value in self.headers:
+                headers += b"%b: %b\r\n" % (name, value.translate(None, b"\r\n"))
+            self.connection.answer(status, headers, body)
         else:
             messages = message if isinstance(message, list) else [message] if message else []
             self._push(b"".join(sse.frame(encode(each)) for each in messages))

@@ -18,7 +18,7 @@ from gateway.pipeline.task_ids import handed_out
 from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import TASKS, Json, object_at
 from gateway.protocol.mirrors import to_header
-from gateway.protocol.questions import ENDED, relayed_capabilities
+from gateway.protocol.questions import ENDED
 
 _FRESH = State()
 
@@ -72,7 +72,7 @@ async def send(
     try:
         sent = await upstream.prepare(request, target.owner, request.method, params)
         output = Output(runtime, request, target, sent)
-        sent.capabilities = relayed_capabilities(request.capabilities, upstream.settings.relay)
+        sent.capabilities = request.capabilities
         sent.log_level, sent.session, sent.notify = request.log_level, request.session, output.notify
         if target.item and target.item.mirrors:
             values = (

@@ -1,33 +1,30 @@
 """Rate and concurrency limits."""
 
+import functools
 import math
+from collections.abc import Sequence
 
+from gateway.base.principal import Principal
+from gateway.config.settings import Limits
 from gateway.pipeline.request import Request
 from gateway.pipeline.routing import Target
 from gateway.protocol.errors import OVER_LIMIT, Failure, Refusal
-from gateway.store.interface import Limit, Store
+from gateway.store.interface import Exceeded, Limit, Store
 
 
-async def admit(store: Store, request: Request) -> None:
-    """The caller's own limits. They are held until the reply has been sent."""
-    limits, user, tenant = request.limits, request.caller.key, request.caller.tenant
-    wanted: list[Limit] = [
-        ("user_rate/" + user, limits.user_rate),
-        ("tenant_rate/" + tenant, limits.tenant_rate),
-    ]
-    if request.is_stream:
-        wanted += (
-            ("user_streams/" + user, limits.user_streams),
-            ("tenant_streams/" + tenant, limits.tenant_streams),
-        )
-    else:
-        wanted += (
-            ("user_concurrency/" + user, limits.user_concurrency),
-            ("tenant_concurrency/" + tenant, limits.tenant_concurrency),
-        )
-    if exceeded := await store.take(wanted):
-        raise over_limit(wanted[exceeded.position][0].partition("/")[0], exceeded.retry_after)
-    request.held = wanted
+@functools.lru_cache(20_000)
+def callers_limits(tenant: str, user: str, limits: Limits, is_stream: bool) -> tuple[Limit, ...]:
+    """They are held until the reply has been sent."""
+    kind = "streams" if is_stream else "concurrency"
+    return tuple(
+        (f"{scope}_{name}/{key}", getattr(limits, f"{scope}_{name}"))
+        for name in ("rate", kind)
+        for scope, key in (("user", Principal(tenant=tenant, user=user).key), ("tenant", tenant))
+    )
+
+
+def refusal_for(wanted: Sequence[Limit], exceeded: Exceeded) -> Refusal:
+    return over_limit(wanted[exceeded.position][0].partition("/")[0], exceeded.retry_after)
 
 
 def over_limit(name: str, retry_after: float) -> Refusal:
@@ -53,5 +50,5 @@ def limits_of(target: Target, request: Request, first_round: bool) -> list[Limit
 
 async def take(store: Store, wanted: list[Limit]) -> None:
     if exceeded := await store.take(wanted):
-        refusal = over_limit(wanted[exceeded.position][0].partition("/")[0], exceeded.retry_after)
+        refusal = refusal_for(wanted, exceeded)
         raise Failure(refusal.reason, refusal.message, code=OVER_LIMIT)

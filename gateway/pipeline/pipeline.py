@@ -53,7 +53,11 @@ class Pipeline:
             # Checked again, since a revocation may have come while the body was being read.
             if self.runtime.authenticator.is_revoked(request.caller):
                 raise _revoked()
-            await limits.admit(self.runtime.store, request)
+            caller = request.caller
+            wanted = limits.callers_limits(caller.tenant, caller.user, request.limits, request.is_stream)
+            if exceeded := await self.runtime.store.take(wanted):
+                raise limits.refusal_for(wanted, exceeded)
+            request.held = wanted
             if step is None:
                 raise Refusal("unknown_method", "Method not found", code=METHOD_NOT_FOUND, status=404)
             result = await step(self.runtime, request)

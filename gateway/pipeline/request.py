@@ -41,7 +41,7 @@ class Request(msgspec.Struct, eq=False):
     is_stream: bool = False
     task: asyncio.Task[Any] | None = None
     interruption: RpcError | None = None
-    held: list[Limit] = []
+    held: tuple[Limit, ...] = ()
     unanswerable: Json | None = None
     """The capabilities for want of which a backend's question was turned down."""
     abandon: Callable[[], object] | None = None

@@ -1,7 +1,9 @@
 """From the name or URI in a request to the backend that has it, and the policy's decision."""
 
 import asyncio
-from typing import Literal, NamedTuple
+from typing import Literal
+
+import msgspec
 
 from gateway.backends.call import Owner
 from gateway.pipeline.catalog import Listing
@@ -16,7 +18,7 @@ from gateway.telemetry.record import MAX_TEXT
 Named = Literal["tools", "prompts"]
 
 
-class Target(NamedTuple):
+class Target(msgspec.Struct, frozen=True):
     upstream: Upstream
     owner: Owner
     decision: Decision

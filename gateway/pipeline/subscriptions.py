@@ -6,6 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from gateway.backends.call import Call, Owner
 from gateway.base.tasks import spawn
 from gateway.pipeline.lists import offering
@@ -187,7 +189,7 @@ class Listener:
                     target.upstream.name
                 )
                 if decision and decision.allowed:
-                    output = Output(self._runtime, self.request, target._replace(decision=decision), call)
+                    output = Output(self._runtime, self.request, replace(target, decision=decision), call)
                     if bounded := output.notification(message):
                         self.send(bounded)
 

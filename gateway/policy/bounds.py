@@ -2,7 +2,9 @@
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
+
+import msgspec
 
 from gateway.policy.content import map_texts, texts_of, with_note, with_text
 from gateway.policy.cutting import CUT_MARK, Path, head, long_strings, shrink, text_size
@@ -22,7 +24,7 @@ _STRUCTURED_SHARE = 0.6
 """Over half, so that a client which shows only `structuredContent` misses nothing before the next page."""
 
 
-class Bounded(NamedTuple):
+class Bounded(msgspec.Struct, frozen=True):
     result: Json
     size: int
     cut: bool = False

@@ -55,14 +55,15 @@ def lacking(question: Json, capabilities: Json) -> Json | None:
 
 def relayed_capabilities(capabilities: Json, relay: Set[str]) -> Json:
     """What a backend is told of the client: nothing that we would not carry."""
-    if not capabilities:
-        return capabilities
-    relayed = {kind: value for kind, value in capabilities.items() if kind in relay or kind == "experimental"}
-    if "sampling" in relayed:
-        relayed["sampling"] = without(object_at(relayed, "sampling"), "context")
-    declared = object_at(capabilities, "extensions")
-    if extensions := {name: declared[name] for name in (TASKS, APPS) if name in declared}:
-        relayed["extensions"] = extensions
+    relayed = {}
+    for kind in capabilities:
+        if kind == "extensions":
+            relayed[kind] = {
+                name: value for name, value in object_at(capabilities, kind).items() if name in (TASKS, APPS)
+            }
+        elif kind in relay or kind == "experimental":
+            declared = object_at(capabilities, kind)
+            relayed[kind] = without(declared, "context") if "context" in declared else declared
     return relayed
 
 

@@ -31,16 +31,23 @@ _whole_floats_as_ints = msgspec.json.Decoder(
 
 
 class Clock(threading.local):
-    """Counts processor time, so that a busy host does not fail a check."""
+    """Counts processor time, so that a busy host does not fail a check.
 
-    deadline = 0.0
+    Reading that is a system call, so the count begins only once a check has outlasted the usual one.
+    """
+
+    counted_from = deadline = 0.0
+    ran_out = False
 
     def start(self) -> None:
-        self.deadline = time.thread_time() + MAX_SECONDS
+        self.counted_from, self.deadline, self.ran_out = time.monotonic() + 0.001, 0.0, False
 
     def spend(self, pattern_work: int = 0) -> None:
-        if pattern_work > MAX_PATTERN_WORK or time.thread_time() > self.deadline:
-            self.deadline = 0.0
+        if time.monotonic() > self.counted_from:
+            self.deadline = self.deadline or time.thread_time() + MAX_SECONDS
+            self.ran_out |= time.thread_time() > self.deadline
+        if self.ran_out or pattern_work > MAX_PATTERN_WORK:
+            self.ran_out = True
             raise ValueError("it takes too long to check")
 
 

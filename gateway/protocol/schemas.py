@@ -36,9 +36,7 @@ class Schema:
         except jsonschema_rs.ValidationError as error:
             place = "/".join(map(str, error.instance_path))[-MAX_PROBLEM_LENGTH // 2 :]
             problem = (f"{place}: {error.message}" if place else error.message)[:MAX_PROBLEM_LENGTH]
-        return (
-            problem if clock.deadline else "the value takes too long to check against its schema; send less"
-        )
+        return "the value takes too long to check against its schema; send less" if clock.ran_out else problem
 
     def surely_accepts(self, value: Any) -> bool:
         """Whether the strictest client would: some assert `format`, and all assert every pattern."""

@@ -1,6 +1,7 @@
 """Prometheus metrics. No label takes text that a client chose, and their number is capped."""
 
-from bisect import bisect_left
+import math
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 
@@ -42,21 +43,23 @@ _HISTOGRAMS = (
 )
 
 
-class _Histogram:
-    __slots__ = ("bounds", "counts", "total")
+class _Histograms:
+    """Those of one method and backend. Observations are sorted into buckets many at a time."""
 
-    def __init__(self, bounds: tuple[float, ...]) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)
-        self.total = 0.0
+    def __init__(self) -> None:
+        self.unsorted: list[tuple[float, float, int, int]] = []
+        self.counts = [[0] * (len(bounds) + 1) for _, _, bounds in _HISTOGRAMS]
+        """Cumulative."""
+        self.totals = [0.0] * len(_HISTOGRAMS)
 
-    def observe(self, value: float) -> None:
-        self.counts[bisect_left(self.bounds, value)] += 1
-        self.total += value
-
-    def buckets(self) -> list[tuple[str, float]]:
-        names = [*(str(float(bound)) for bound in self.bounds), "+Inf"]
-        return [(name, sum(self.counts[: index + 1])) for index, name in enumerate(names)]
+    def sort(self) -> None:
+        for index, column in enumerate(zip(*self.unsorted, strict=True)):
+            values = sorted(column)
+            del values[: bisect_left(values, 0)]  # A request that no backend saw has no time there.
+            self.totals[index] += sum(values)
+            for position, bound in enumerate((*_HISTOGRAMS[index][2], math.inf)):
+                self.counts[index][position] += bisect_right(values, bound)
+        self.unsorted.clear()
 
 
 class RequestMetrics(Collector):
@@ -64,35 +67,23 @@ class RequestMetrics(Collector):
 
     def __init__(self, by_tenant: bool) -> None:
         self.by_tenant = by_tenant
-        self._requests: dict[tuple[str, ...], int] = {}
+        self._requests: dict[tuple[str, ...], int] = defaultdict(int)
         self._truncated: dict[str, int] = defaultdict(int)
-        self._histograms: dict[tuple[str, str], list[_Histogram]] = {}
+        self._histograms: dict[tuple[str, str], _Histograms] = defaultdict(_Histograms)
 
     def count(self, record: Record, method: str, tool: str, waited_ms: float) -> None:
         """`method` and `tool` are given apart from the record: as labels they must be ones we know."""
         tenant = record.tenant if self.by_tenant else ""
         labels = (method, record.backend, tool, record.decision, record.outcome, tenant)
-        if labels not in self._requests and len(self._requests) >= MAX_SERIES:
-            labels = (
-                method,
-                record.backend,
-                tool and OTHER,
-                record.decision,
-                record.outcome,
-                tenant and OTHER,
-            )
-        self._requests[labels] = self._requests.get(labels, 0) + 1
-        histograms = self._histograms.get((method, record.backend))
-        if histograms is None:
-            histograms = self._histograms[method, record.backend] = [
-                _Histogram(each[2]) for each in _HISTOGRAMS
-            ]
-        overhead, backend, request_size, response_size = histograms
-        overhead.observe(max(record.duration_ms - record.backend_ms - waited_ms, 0) / 1000)
-        if record.backend_ms:
-            backend.observe(record.backend_ms / 1000)
-        request_size.observe(record.request_bytes)
-        response_size.observe(record.response_bytes)
+        if len(self._requests) >= MAX_SERIES and labels not in self._requests:
+            labels = (*labels[:2], tool and OTHER, *labels[3:5], tenant and OTHER)
+        self._requests[labels] += 1
+        histograms = self._histograms[method, record.backend]
+        overhead = abs(record.duration_ms - record.backend_ms - waited_ms) / 1000
+        sizes = record.request_bytes, record.response_bytes
+        histograms.unsorted.append((overhead, record.backend_ms / 1000 or -1, *sizes))
+        if len(histograms.unsorted) >= 256:
+            histograms.sort()
         if record.truncated:
             self._truncated[record.backend] += 1
 
@@ -108,9 +99,12 @@ class RequestMetrics(Collector):
         for backend, count in self._truncated.items():
             truncated.add_metric([backend], count)
         yield truncated
-        for index, (name, description, _) in enumerate(_HISTOGRAMS):
+        for index, (name, description, bounds) in enumerate(_HISTOGRAMS):
             family = HistogramMetricFamily(name, description, labels=["method", "backend"])
+            names = [*(str(float(bound)) for bound in bounds), "+Inf"]
             for values, histograms in self._histograms.items():
-                if any(histograms[index].counts):
-                    family.add_metric(values, histograms[index].buckets(), histograms[index].total)
+                histograms.sort()
+                if histograms.counts[index][-1]:
+                    buckets = list(zip(names, histograms.counts[index], strict=True))
+                    family.add_metric(values, buckets, histograms.totals[index])
             yield family
