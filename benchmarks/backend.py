@@ -143,7 +143,7 @@ class Server:
             return said(params["inputResponses"]["only"]["content"]["answer"])
         if name == "ask":
             return {"resultType": "input_required", "inputRequests": {"only": question(tag)}}
-        return said(tag)
+        return said(tag, str(os.getpid())) if "pid" in arguments else said(tag)
 
 
 def serve_stdio(server: Server) -> None:

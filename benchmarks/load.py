@@ -114,14 +114,12 @@ async def together(steps: Iterable[Awaitable[object]], seconds: float = 0) -> No
             task.cancel()
 
 
-async def compare(
-    table: Table, contenders: dict[str, Contender], seconds: float, warm_up: float = 0.5
-) -> None:
-    """Each is measured for `seconds` in all, after a warm-up of the given share of that."""
+async def compare(table: Table, contenders: dict[str, Contender], seconds: float) -> None:
+    """Each is measured for `seconds` in all, after a warm-up half as long."""
     names = list(contenders)
     try:
         for name in names:
-            await contenders[name].measure(seconds * warm_up)
+            await contenders[name].measure(seconds / 2)
         for _ in range(ROUNDS):
             for name in names:
                 table.add(name, await contenders[name].measure(seconds / ROUNDS))

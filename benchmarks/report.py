@@ -47,9 +47,7 @@ class Table:
             return f"### {self.title}\n\n**Failed:** {self.failure}\n"
         columns = list(dict.fromkeys(column for line in self.figures.values() for column in line))
         lines = [[name, *(_cell(line.get(each)) for each in columns)] for name, line in self.figures.items()]
-        goals = [
-            f"- {goal.what} = {number(goal.value)}; {goal.target}: {_verdict(goal)}" for goal in self.goals
-        ]
+        goals = [f"- {goal.what} = {goal.value:.4g}; {goal.target}: {_verdict(goal)}" for goal in self.goals]
         parts = [f"### {self.title}", self.note, _grid(["", *columns], lines), "\n".join(goals)]
         return "\n\n".join(filter(None, parts)) + "\n"
 
@@ -60,7 +58,7 @@ def summary(tables: list[Table]) -> str:
         if table.failure:
             lines.append([table.title, "", "", "", "**failed**"])
         lines += [
-            [table.title, goal.what, number(goal.value), goal.target, _verdict(goal)] for goal in table.goals
+            [table.title, goal.what, f"{goal.value:.4g}", goal.target, _verdict(goal)] for goal in table.goals
         ]
     return "### Goals\n\n" + _grid(["Work", "Figure", "Measured", "Goal", ""], lines)
 

@@ -2,6 +2,7 @@
 
 import itertools
 import secrets
+from contextlib import closing
 
 from benchmarks.backend import ERAS, tool_list
 from benchmarks.client import Client, expect
@@ -9,7 +10,7 @@ from benchmarks.load import CONNECTIONS, compare, together
 from benchmarks.report import SAME
 from benchmarks.rig import OTHER_CORES, Gateway, free_port, stdio_backend
 from benchmarks.run import Run
-from benchmarks.work import KIB, Work, small_call
+from benchmarks.work import KIB, Work, small_call, texts
 
 USERS = STREAMS = 10_000
 SHARED = stdio_backend("modern") | {"isolation": "shared"}
@@ -119,7 +120,9 @@ async def redis(run: Run) -> None:
             }
             alone = await rig.gateway(backend)
             owner, other = await rig.gateway(backend, **shared), await rig.gateway(backend, **shared)
-            await small_call(await owner.client(era))  # The child starts where it is first needed.
+            # The child starts where it is first needed, and both replicas must reach that one.
+            first, second = [await _child_of(await replica.client(era)) for replica in (owner, other)]
+            expect(second, first)
             contenders = {
                 "no Redis": await alone.contender(era),
                 "with Redis": await owner.contender(era),
@@ -129,7 +132,9 @@ async def redis(run: Run) -> None:
             for line in ("with Redis", "forwarded"):
                 contenders[line].beside["Redis's CPU µs/call"] = server
             await compare(table, contenders, run.seconds)
-            expect(
-                f"{len(other.process.children())} children of the forwarder", "0 children of the forwarder"
-            )
             table.ratio("with Redis", "no Redis", "at most", 1.3)
+
+
+async def _child_of(client: Client) -> list[str]:
+    with closing(client):
+        return texts(await client.call("echo", tag="child", pid=True))

@@ -1,4 +1,4 @@
-"""FastMCP's proxy at its fastest: connected clients that it reuses, JSON replies, uvloop and no logs."""
+"""FastMCP's proxy at its fastest: reused clients, cached lists, JSON replies, uvloop and no logs."""
 
 import json
 import sys
@@ -9,6 +9,7 @@ import fastmcp
 import uvloop
 from fastmcp.client.transports import StdioTransport
 from fastmcp.server import create_proxy
+from fastmcp.server.middleware.caching import ResponseCachingMiddleware
 
 
 async def serve(port: int, era: str, backends: dict[str, Any], hidden: list[str]) -> None:
@@ -17,12 +18,13 @@ async def serve(port: int, era: str, backends: dict[str, Any], hidden: list[str]
         proxies = {}
         for name, entry in backends.items():
             target = entry.get("url") or StdioTransport(entry["command"], entry["args"])
-            client = fastmcp.Client(target, mode="legacy" if era == "legacy" else "auto")
-            proxies[name] = create_proxy(await stack.enter_async_context(client))
+            client = fastmcp.Client(target, mode="legacy" if era == "legacy" else "auto", cache=True)
+            proxies[name] = create_proxy(await stack.enter_async_context(client), dereference_schemas=False)
         if len(proxies) == 1:
             (server,) = proxies.values()
         else:
-            server = fastmcp.FastMCP("bench")
+            server = fastmcp.FastMCP("bench", dereference_schemas=False)
+            server.add_middleware(ResponseCachingMiddleware(call_tool_settings={"enabled": False}))
             for name, proxy in proxies.items():
                 server.mount(proxy, namespace=name)
         if hidden:
