@@ -6,11 +6,11 @@ Only paths and addresses are replaced: each mount becomes a folder, and each add
 import json
 import os
 import shutil
-import signal
 import subprocess
 import tempfile
 from contextlib import suppress
 
+import psutil
 import yaml
 
 from tests.deploy.image import Image, substitute
@@ -128,9 +128,7 @@ class Stack:
             program = (*self.image.entry_point, *self.image.command)
         command = [*program, *self.services.get(name, {}).get("command", ())]
         with open(self.root / f"{name}.log", "a") as log:
-            self.processes[name] = subprocess.Popen(
-                **self._within(name, command), stdout=log, stderr=log, start_new_session=True
-            )
+            self.processes[name] = subprocess.Popen(**self._within(name, command), stdout=log, stderr=log)
         return self.processes[name]
 
     def log(self, name):
@@ -142,8 +140,10 @@ class Stack:
     def close(self):
         for name, process in self.processes.items():
             if process.poll() is None:
-                with suppress(ProcessLookupError):
-                    os.killpg(process.pid, signal.SIGKILL)
+                parent = psutil.Process(process.pid)
+                for each in (parent, *parent.children(recursive=True)):
+                    with suppress(psutil.NoSuchProcess):
+                        each.kill()
             process.wait()
             print(f"--- {name}\n{self.log(name)[-3000:]}")
         shutil.rmtree(self.root, ignore_errors=True)

@@ -223,8 +223,12 @@ async def test_a_post_that_may_have_run_is_not_sent_again(stack, scripted):
     await eventually(lambda: arrived() == marks)
     psutil.Process(stack.processes["gateway-2"].pid).children()[0].kill()
     await eventually(lambda: sum(call.done() for call in calls) == 2)
-    for client in clients * 3:
-        assert (await client.call("echo")).value == {}
+
+    async def survivor_serves_all():
+        """Caddy 2.6, which is Debian's, cannot fail a POST over and must wait for its health check."""
+        return {(await client.call("echo")).status for client in clients * 3} == {200}
+
+    await eventually(survivor_serves_all)
     assert arrived() == marks
     assert not stack.is_healthy("gateway-2")
     scripted.stop()
@@ -322,4 +326,5 @@ async def test_every_dashboard_and_alert_query_finds_data(stack, mishaps):
     await eventually(all_found, 60)
     for rule in rules:
         await stack.query(rule["expr"])
-    assert "Traceback" not in stack.log("gateway") + stack.log("gateway-2")
+    for name in REPLICAS:
+        assert "Traceback" not in stack.log(name), re.sub(r"(?m)^\{.*\n", "", stack.log(name))
