@@ -40,7 +40,9 @@ def flood(port: int, tokens: list[str], shape: str, seconds: float) -> dict[str,
     async def run() -> dict[str, float]:
         clients = [Client(port, "modern", token) for token in tokens[: 4 if shape else None]]
         rate = None if shape else 10 * _LIMIT.count / _LIMIT.seconds
-        while not (seconds or shape) and refused < 1000:
+        for _ in range(0 if seconds else 40):
+            if refused >= (1 if shape else 1000):
+                break
             await drive(clients, attempt, 0.1)
         began = asyncio.get_running_loop().time()
         calls = len(await drive(clients, attempt, seconds, rate))
@@ -56,6 +58,7 @@ async def neighbours(run: Run) -> None:
     note = (
         f"The latency of a tenant that makes {QUIET_RATE} small calls a second, while another, with"
         " default limits and a backend of its own, floods. Large arguments come on 4 connections."
+        " Each flood has used up the burst that its limit allows before it is measured."
     )
     context, loop = multiprocessing.get_context("spawn"), asyncio.get_running_loop()
     with (
@@ -78,13 +81,10 @@ async def neighbours(run: Run) -> None:
             return {column: figures[column] for column in (P50, P99)}
 
         await latency()
-        for shape in reversed(_FLOODS.values()):
-            await flooding(shape, 0)
         for _ in range(ROUNDS):
             table.add("alone", await latency())
             for line, shape in _FLOODS.items():
-                if not shape:
-                    await flooding(shape, 0)
+                await flooding(shape, 0)
                 running = flooding(shape, run.seconds / 2 + 2 * LEAD_SECONDS)
                 await asyncio.sleep(LEAD_SECONDS)
                 table.add(line, await latency() | await running)

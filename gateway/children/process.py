@@ -1,6 +1,7 @@
 """One running child: its pipes, and its end."""
 
 import asyncio
+import fcntl
 import os
 import shutil
 import signal
@@ -18,7 +19,14 @@ STDOUT_GRACE_SECONDS = 0.25
 KEEPER_SECONDS = 10
 LIMIT_CHECK_SECONDS = 0.25
 PIPE_SIZE = 2**16
+WIDE_PIPE_SIZE = 2**18
 MAX_PIPE_SIZE = 2**20
+
+
+def _widen(pipe: int) -> None:
+    """Only a pipe that has filled up, since Linux gives each user just so much room for them."""
+    with suppress(OSError, AttributeError):
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, WIDE_PIPE_SIZE)
 
 
 class Child:
@@ -105,16 +113,19 @@ class Child:
         except OSError:
             self._unsent.clear()  # Nobody will ever read it.
         if self._unsent and not self._awaits_room:
+            _widen(self._stdin)
             self._loop.add_writer(self._stdin, self._flush)
         elif self._awaits_room and not self._unsent:
             self._loop.remove_writer(self._stdin)
         self._awaits_room = bool(self._unsent)
 
-    def _read(self, pipe: int, size: int = PIPE_SIZE) -> None:
+    def _read(self, pipe: int, size: int = WIDE_PIPE_SIZE) -> None:
         try:
             data = os.read(pipe, size)
         except BlockingIOError:
             return
+        if len(data) == PIPE_SIZE and pipe == self._stdout:
+            _widen(pipe)
         if data:
             self._readers[pipe](data)
             return

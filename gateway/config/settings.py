@@ -5,11 +5,11 @@ from pathlib import Path
 import msgspec
 
 from gateway.config.backends import BackendSettings
-from gateway.config.credentials import Exchange
-from gateway.config.issuers import IssuerSettings, check_issuers
+from gateway.config.credentials import Exchange, OAuth
+from gateway.config.issuers import LOCAL, IssuerSettings, check_issuers
 from gateway.config.reader import KeyProblem, Section, Where, read_file
 from gateway.config.redis import RedisSettings, RedisUrl
-from gateway.config.units import Address, Count, Duration, Rate, Size
+from gateway.config.units import Address, Count, Duration, Rate, Share, Size
 from gateway.config.urls import Origin, SecureUrl
 
 MIN_SECRET_LENGTH = 32
@@ -17,6 +17,8 @@ MIN_SECRET_LENGTH = 32
 
 class Limits(Section, frozen=True, kw_only=True, cache_hash=True):
     request_size: Size = Size(4 * 2**20)
+    large_request_share: Share = Share(0.005)
+    """Of the process's time, for a tenant's large bodies, while other tenants are calling too."""
     output_size: Size = Size(4 * 2**20)
     timeout: Duration = Duration(120)
     input_timeout: Duration = Duration(600)
@@ -35,6 +37,7 @@ class Limits(Section, frozen=True, kw_only=True, cache_hash=True):
 
 class LimitOverrides(Section, frozen=True, kw_only=True):
     request_size: Size | None = None
+    large_request_share: Share | None = None
     output_size: Size | None = None
     timeout: Duration | None = None
     input_timeout: Duration | None = None
@@ -121,6 +124,25 @@ class Settings(Section, frozen=True, kw_only=True):
             if isinstance(backend.auth, Exchange) and not backend.auth.issuer_among(self.issuers):
                 message = f"{name}: `auth.issuer` must name the provider, of `issuers`, that exchanges tokens"
                 raise KeyProblem("backends", message)
+
+        self._check_accounts()
+
+    def _check_accounts(self) -> None:
+        prefixes: dict[str, str] = {}
+        logins = [issuer.login for issuer in self.issuers if issuer.issuer != LOCAL]
+        for name, backend in self.backends.items():
+            if isinstance(backend.auth, OAuth) and not backend.disabled:
+                if not (logins and all(logins)):
+                    message = f"{name}: to connect accounts, users need `login` on each provider of `issuers`"
+                    raise KeyProblem("backends", message)
+                if (first := prefixes.setdefault(backend.prefix_as(name), name)) != name:
+                    raise KeyProblem(
+                        "backends", f"{first} and {name} each need a `prefix` for their `connect`"
+                    )
+
+    @property
+    def has_accounts(self) -> bool:
+        return any(isinstance(backend.auth, OAuth) for backend in self.backends.values())
 
     @property
     def file(self) -> Path:

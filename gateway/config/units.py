@@ -43,6 +43,14 @@ class Duration(float):
         return cls(_quantity(text, _SECONDS, "a duration above zero with its unit, such as 30s or 5m"))
 
 
+class Share(float):
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not re.fullmatch(r"[0-9]{1,3}(\.[0-9]+)? ?%", text) or not 0 < float(text[:-1]) <= 100:
+            raise ValueError(f"{text!r} is not a percentage above zero, such as 5%")
+        return cls(float(text[:-1]) / 100)
+
+
 class Count(int):
     @classmethod
     def parse(cls, text: str) -> Self:

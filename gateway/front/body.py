@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from gateway.front.connection import Connection
+from gateway.front.shares import LARGE, Shares
 from gateway.pipeline.limits import over_limit
 from gateway.pipeline.request import Request
 from gateway.protocol.errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, Refusal, malformed
@@ -20,6 +21,7 @@ USER_UPLOADS, TENANT_UPLOADS = 2**26, 2**28
 class Bodies:
     def __init__(self) -> None:
         self._arriving: Counter[tuple[str, ...]] = Counter()
+        self._shares = Shares()
 
     async def read(
         self, receive: Receive, headers: dict[bytes, bytes], request: Request, connection: Connection
@@ -35,13 +37,16 @@ class Bodies:
             )
         if b"content-encoding" in headers and headers[b"content-encoding"] != b"identity":
             raise Refusal("media_type", "The body may not be compressed.", code=INVALID_REQUEST, status=415)
-        _check_size(int(headers.get(b"content-length", b"0").lstrip(b"0") or 0), request)
+        _check_size(declared := int(headers.get(b"content-length", b"0").lstrip(b"0") or 0), request)
+        if wait := self._shares.wait_for(request, declared):
+            connection.rest(1)  # Or discarding what follows would take the time that was refused.
+            raise over_limit("large_request_share", wait)
         event = await receive()
         whole = event["type"] == "http.request" and not event["more_body"]
         body = event["body"] if whole else await self._read_on(event, receive, request, connection)
         _check_size(len(body), request)
         try:
-            return decode(body)
+            return self._shares.decode(request, body) if len(body) > LARGE else decode(body)
         except ValueError as error:
             raise malformed(f"The body is not acceptable JSON: {error}", PARSE_ERROR) from None
 

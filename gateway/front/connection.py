@@ -45,6 +45,7 @@ class Connection(HttpToolsProtocol):
         self._head_size = 0
         self._reading = False
         self._pipelined = False
+        self._rest = 0.0
 
     def _await_client(self, seconds: float) -> None:
         awaited = self._doorman.awaited
@@ -79,6 +80,14 @@ class Connection(HttpToolsProtocol):
         if self.cycle:
             self.cycle.disconnected = True
         self.transport.close()
+
+    def rest(self, seconds: float) -> None:
+        """Reads nothing for so long, once the response is out."""
+        self._rest = seconds
+
+    def _read_on(self) -> None:
+        if not self.transport.is_closing():
+            self.flow.resume_reading()
 
     def data_received(self, data: bytes) -> None:
         if not self._pipelined:
@@ -152,10 +161,16 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         """In place of uvicorn's, which sets a timer for every request."""
         self.on_lost = None
-        if not self.transport.is_closing():
+        if self.transport.is_closing():
+            return
+        if self._rest:
+            self.flow.pause_reading()
+            self.loop.call_later(self._rest, self._read_on)
+            self._rest = 0
+        elif self.flow.read_paused:
             self.flow.resume_reading()
-            if not self._reading:
-                self._await_client(IDLE_SECONDS)
+        if not self._reading:
+            self._await_client(IDLE_SECONDS)
 
     def send_400_response(self, msg: str) -> None:
         if not self._pipelined:

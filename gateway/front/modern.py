@@ -2,6 +2,8 @@
 
 import functools
 
+from msgspec import Raw
+
 from gateway.front.reply import Reply
 from gateway.pipeline.pipeline import Pipeline
 from gateway.pipeline.request import Request
@@ -45,7 +47,7 @@ async def serve_modern(
         result.pop(ENDED, None)
         for question in result["inputRequests"].values():
             question["params"] = without(question["params"], "elicitationId")
-    return await reply.finish(200, response(request.id, result))
+    return await reply.finish(200, response(request.id, Raw(request.encoded_result) or result))
 
 
 def _check_envelope(request: Request, headers: dict[bytes, bytes]) -> None:

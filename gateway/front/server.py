@@ -2,14 +2,12 @@
 
 import asyncio
 import functools
-import gc
 import logging
 import math
-import resource
 import signal
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 import uvicorn
@@ -25,6 +23,7 @@ from gateway.front.admin import Admin
 from gateway.front.connection import Connection, Doorman
 from gateway.front.endpoint import Endpoint
 from gateway.front.reloading import Reloader, fingerprint
+from gateway.front.tuning import tune_process
 from gateway.pipeline.pipeline import Pipeline
 from gateway.pipeline.runtime import Runtime
 from gateway.policy.policies import Policies
@@ -42,9 +41,6 @@ def run(settings: Settings, on_ready: Callable[[], None] = lambda: None) -> None
     logging.getLogger("gateway").setLevel(logging.INFO)
     # It would log a line for each malformed request, which anyone can send.
     logging.getLogger("uvicorn.error").setLevel(logging.ERROR)
-    with suppress(ValueError, OSError):
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**18), most))
     try:
         audit = AuditLog(settings.audit)
         try:
@@ -90,9 +86,7 @@ async def _serve(settings: Settings, audit: AuditLog, tracer: Any, on_ready: Cal
         admin.doorman.patrol(),
     ):
         spawn(chore)
-    # What start-up made lives on, and need not be searched for cycles again. Calls make few of those.
-    gc.freeze()
-    gc.set_threshold(20_000)
+    tune_process()
     log.info("serving %s on %s; metrics and health on %s", settings.url, settings.listen, settings.admin)
     on_ready()
     await stopping.wait()

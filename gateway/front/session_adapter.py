@@ -127,6 +127,7 @@ class SessionAdapter:
             step = functools.partial(call_in_rounds, step, session)
         elif method in self._own_steps:
             step = functools.partial(self._own_steps[method], session)
+        request.shape = functools.partial(legacy_result, method, agreement.version)
         session.calls.add(request)
         try:
             result = await self._pipeline.serve(request, step)
@@ -134,7 +135,7 @@ class SessionAdapter:
             raise legacy_error(method, error) from None
         finally:
             session.calls.discard(request)
-        return response(request.id, legacy_result(method, result, agreement.version))
+        return response(request.id, msgspec.Raw(request.encoded_result) or request.shape(result))
 
     async def _initialize(self, request: Request, reply: Reply) -> None:
         asked, capabilities = request.params.get("protocolVersion"), object_at(request.params, "capabilities")
@@ -151,7 +152,7 @@ class SessionAdapter:
             )
             reply.headers.append((SESSION_HEADER, session_id.encode()))
             reply.may_take_long()
-            found = legacy_result("initialize", await discover(runtime, request), version)
+            found = legacy_result("initialize", version, await discover(runtime, request))
             # We answer logging/setLevel whatever the backends of the moment can do.
             offered: Json = _without_tasks(found["capabilities"]) | {"logging": {}}
             return without(found, "supportedVersions") | {

@@ -36,7 +36,7 @@ async def call_in_rounds(step: Step, session: Session, runtime: Runtime, request
             raise (
                 Failure(error.reason, error.message) if error.code == MISSING_CAPABILITY else error
             ) from None
-        if result["resultType"] != "input_required":
+        if result.get("resultType") != "input_required":
             return result
         asked = result.get("inputRequests", {})
         if ENDED in result:

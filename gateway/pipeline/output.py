@@ -67,8 +67,9 @@ class Output:
             result["cacheScope"] = "private"
         untrusted = target.upstream.name if grant.untrusted else ""
         pages = Pages() if grant.overflow == "page" and is_tool else None
+        request = self._request
         bounded = bound_result(
-            signed(result),
+            request.shape(result) if request.shape else signed(result),
             self.limit,
             tool=is_tool,
             overflow=grant.overflow,
@@ -76,7 +77,9 @@ class Output:
             untrusted_from=untrusted,
             next_page=pages.invitation if pages else None,
         )
-        self._request.record.truncated = bounded.cut
+        request.record.truncated = bounded.cut
+        if method == request.method:
+            request.encoded_result = bounded.encoded
         if pages and bounded.rest and target.item:
             await pages.keep(
                 self._runtime, self._request, target.item.public, bounded.rest, self.limit, untrusted

@@ -35,6 +35,8 @@ class Request(msgspec.Struct, eq=False):
     notify: Callable[[Json], bool] = ignore
     """Sends the client a message ahead of the result. Returns False if that cannot be done."""
     check_mirrors: Callable[[tuple[Mirror, ...], Json], None] | None = None
+    shape: Callable[[Json], Json] | None = None
+    """Puts a backend's result as this client needs it. It may add to it, so it comes before the bound."""
     withdraw: Callable[[str], None] | None = None
     """Told the key of a question whose answer the backend no longer wants."""
 
@@ -48,6 +50,9 @@ class Request(msgspec.Struct, eq=False):
     """Gives up the call that the latest round left parked."""
     run_traced: Callable[..., Awaitable[Json]] | None = None
     """Sends a call to its backend within a span."""
+    encoded_result: bytes = b""
+    """The shaped result, if it was encoded to be measured."""
+    error: BaseException | None = None
     tool_label: str = ""
     waited_ms: float = 0
     """For the user, or for a stream's next event."""
@@ -67,10 +72,16 @@ class Request(msgspec.Struct, eq=False):
         )
 
     def note(self, error: RpcError) -> None:
+        self.error = error
         record = self.record
         record.outcome, record.detail = error.reason, error.detail[:1000]
         if isinstance(error, Refusal) or error.reason in _DENIALS:
             record.decision = "deny"
+
+    def let_go(self) -> None:
+        """A traceback's frames hold whole messages in a cycle, for as long as the collector stays away."""
+        while self.error:
+            self.error.__traceback__, self.error = None, self.error.__context__
 
 
 class Cancelled(RpcError):

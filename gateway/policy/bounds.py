@@ -30,6 +30,8 @@ class Bounded(msgspec.Struct, frozen=True):
     cut: bool = False
     rest: str = ""
     """With `overflow: page`, the text that was left out."""
+    encoded: bytes = b""
+    """The result, if it was encoded as it is."""
 
 
 def bound_result(
@@ -43,8 +45,8 @@ def bound_result(
     next_page: Callable[[], str] | None = None,
 ) -> Bounded:
     """Raises Failure if the result is over the limit and may not, or cannot, be cut."""
-    if not untrusted_from and (size := len(encode(result))) <= limit:
-        return Bounded(result, size)
+    if not untrusted_from and (size := len(encoded := encode(result))) <= limit:
+        return Bounded(result, size, encoded=encoded)
     frame = Frame(untrusted_from)
     if untrusted_from:
         result = label_structured(result)

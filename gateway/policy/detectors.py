@@ -97,6 +97,17 @@ class Detector(msgspec.Struct, frozen=True, order=True):
             position = max(end, start + 1)
 
 
+def any_of(detectors: tuple[Detector, ...]) -> Callable[[bytes], bool]:
+    """Whether any of them could find something in a text."""
+    if not detectors:
+        return lambda data: False
+    try:
+        search = compiled("|".join(f"(?:{each.pattern})" for each in detectors), groups=False).search
+    except re2.error:  # Patterns that are valid alone may be too large together.
+        return lambda data: True
+    return lambda data: search(data) is not None
+
+
 @functools.lru_cache(256)
 def compiled(pattern: str, *, groups: bool) -> Any:
     options = re2.Options()

@@ -46,11 +46,11 @@ def checked_path(path: str, roots: list[str], exceptions: list[str], local: bool
     if CONTROL.search(path + loose) or climbs(loose) or normal != normal.rstrip():
         raise ValueError("is a path that could be read in two ways; write it plainly")
     _check_within(normal, [_normal(root) for root in roots], exceptions)
-    if local:
+    rooted = [text for text in exceptions if text.startswith("/")]
+    # A path with no link in it has none in its root either.
+    if local and ((real := _real(normal)) != normal or rooted):
         # An exception that is spelt from a root holds under that root's real name too.
-        real_roots = [os.path.realpath(root) for root in roots]
-        real_exceptions = [os.path.realpath(text) for text in exceptions if text.startswith("/")]
-        _check_within(_real(normal), real_roots, exceptions + real_exceptions)
+        _check_within(real, [*map(os.path.realpath, roots)], [*exceptions, *map(os.path.realpath, rooted)])
     return normal + "/" if path.endswith("/") and normal != "/" else normal
 
 

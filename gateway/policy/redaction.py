@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from gateway.policy.content import holds_base64, texts_of, with_note
-from gateway.policy.detectors import OWN_PATTERN, Detector
+from gateway.policy.detectors import OWN_PATTERN, Detector, any_of
 from gateway.policy.given_secrets import BESIDE, SecretFinder, secrets_of
 from gateway.protocol.errors import Failure
 from gateway.protocol.messages import Json, encode, without
@@ -47,6 +47,7 @@ class Redactor:
         self.given = secrets
         self.secrets = [SecretFinder(secret) for secret in secrets if secret]
         self.detectors = detectors
+        self.might_find = any_of(detectors)
         # Base64 hides a clue, so where there is any, the value is searched in full.
         self._clues = (*{secret.clue for secret in self.secrets}, b'"blob":', b'"mimeType":')
 
@@ -91,20 +92,23 @@ class _Pass:
     def __init__(self, redactor: Redactor) -> None:
         self._redactor = redactor
         self._deadline = time.thread_time() + MAX_SECONDS
-        self._steps = 0
+        self._earliest_end = time.monotonic() + MAX_SECONDS  # This clock is far cheaper to read.
         self._clean_keys: set[str] = set()
+        self._texts: dict[str, str] = {}
 
     def _step(self) -> None:
-        self._steps += 1
-        if not self._steps % 8 and time.thread_time() > self._deadline:
+        if time.monotonic() > self._earliest_end and time.thread_time() > self._deadline:
             raise Failure("redaction", "The backend did answer, but with too much to redact. Ask for less.")
 
     def value(self, value: Any, *, protocol: bool) -> Any:
         if type(value) is str:
-            uri = _DATA_URI.match(value)
-            return self._base64(value, uri.end()) if uri else self.text(value)
+            redacted = self._texts.get(value)
+            if redacted is None:
+                uri = _DATA_URI.match(value)
+                redacted = self._texts[value] = self._base64(value, uri.end()) if uri else self.text(value)
+            return value if redacted == value else redacted
         self._step()
-        if self._redactor.is_plainly_clean(value):
+        if not self._redactor.detectors and self._redactor.is_plainly_clean(value):
             return value
         if type(value) is dict:
             return self._object(value, protocol)
@@ -171,12 +175,16 @@ class _Pass:
         return text if redacted is data else redacted.decode(errors="replace")
 
     def _bytes(self, data: bytes, *, detect: bool) -> bytes:
+        self._step()
+        # Most of a structured result's many short texts hold nothing, and one search can tell.
+        detect = detect and (len(data) > 1024 or b"\\" in data or self._redactor.might_find(data))
+        if not detect and not self._redactor.secrets:
+            return data
         finds = []
         for start, end, mark in self._finds(data, detect):
             self._step()
             if end > start:
                 finds.append((start, -end, mark))
-        self._step()
         return _replaced(data, sorted(finds)) if finds else data
 
     def _finds(self, data: bytes, detect: bool) -> Iterator[tuple[int, int, str]]:

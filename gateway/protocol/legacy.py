@@ -9,12 +9,12 @@ from gateway.protocol.messages import SERVER_INFO, Json, encode, object_at, with
 _MODERN_FIELDS = ("resultType", "ttlMs", "cacheScope")
 
 
-def legacy_result(method: str, result: Json, version: str) -> Json:
+def legacy_result(method: str, version: str, result: Json) -> Json:
     """May change `result`, but nothing inside it."""
     for field in _MODERN_FIELDS:
         result.pop(field, None)
-    meta = result.pop("_meta", {})
-    if len(meta) > (SERVER_INFO in meta):
+    meta = result.pop("_meta", None)
+    if type(meta) is dict and len(meta) > (SERVER_INFO in meta):
         result["_meta"] = without(meta, SERVER_INFO)
     if method == "tools/call":
         _fit_tool_result(result, version)

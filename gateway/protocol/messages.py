@@ -1,5 +1,6 @@
 """JSON-RPC messages. They stay plain dictionaries, so that fields we do not know pass through."""
 
+from gc import get_referents
 from typing import Any, TypeAlias
 
 import msgspec
@@ -28,6 +29,7 @@ LIST_CHANGES = {f"notifications/{kind}/list_changed": kind for kind in ("tools",
 LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert", "emergency")
 
 MAX_DEPTH = 100
+_TOO_DEEP = f"it is nested deeper than {MAX_DEPTH} levels"
 
 encode = msgspec.json.Encoder().encode
 _decode = msgspec.json.Decoder().decode
@@ -39,26 +41,11 @@ def decode(data: bytes | bytearray) -> Any:
         value = _decode(data)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
-    # A short text with few brackets cannot be deep, and counting them is cheaper than the walk.
-    if len(data) > 4096 or data.count(b"{") + data.count(b"[") > MAX_DEPTH:
-        _check_depth(value)
-    return value
-
-
-_TOO_DEEP = f"it is nested deeper than {MAX_DEPTH} levels"
-
-
-def _check_depth(value: Any) -> None:
-    level: list[Any] = [[value]]
-    for _ in range(MAX_DEPTH + 1):
-        level = [
-            child
-            for parent in level
-            for child in (parent.values() if type(parent) is dict else parent)
-            if type(child) is dict or type(child) is list
-        ]
+    level = [value]
+    for _ in range(MAX_DEPTH):
+        level = get_referents(*level)  # The members of each list and object, at the speed of C.
         if not level:
-            return
+            return value
     raise ValueError(_TOO_DEEP)
 
 
@@ -84,7 +71,7 @@ def notification(method: str, params: Json) -> Json:
     return {"jsonrpc": "2.0", "method": method, "params": params}
 
 
-def response(request_id: RequestId | None, result: Json) -> Json:
+def response(request_id: RequestId | None, result: Json | msgspec.Raw) -> Json:
     return {"jsonrpc": "2.0", "id": request_id, "result": result}
 
 

@@ -11,6 +11,7 @@ from gateway.protocol.schema_keywords import MAX_PATTERN_LENGTH, clock, linear, 
 MAX_SUBSCHEMAS = 5000
 MAX_CHAIN = 24
 """Subschemas that lead one to the next, by `$ref` or a combinator, without entering the value."""
+MAX_SIMPLE_SIZE = 64
 MAX_PATTERN_MEMORY = 2**23
 
 _BASE = "https://schema.invalid/"
@@ -24,6 +25,8 @@ _ON_MEMBERS = {
     *("properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "propertyNames"),
     *("items", "prefixItems", "unevaluatedItems", "contains"),
 }
+_NESTING = {"properties", "items", "additionalProperties"}
+_SIMPLE = _NESTING | _PLAIN - {"enum", "const", "dependentRequired", "uniqueItems", "pattern", "multipleOf"}
 _REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 _KNOWN = {*_PLAIN, *_ON_SAME_VALUE, *_ON_MEMBERS, *_REFERENCES}
 _SHAPES: dict[str, type] = {
@@ -111,7 +114,7 @@ class SchemaCopy:
         for key in [key for key in schema if key not in _PLAIN]:
             value, shape = schema[key], _SHAPES.get(key)
             members = value.values() if shape is dict else value if shape is list else [value]
-            copies = [self._stand_in(member) for member in members]
+            copies = [(key in _NESTING and _simple(member)) or self._stand_in(member) for member in members]
             schema[key] = (
                 dict(zip(value, copies, strict=True)) if shape is dict else copies if shape else copies[0]
             )
@@ -158,6 +161,29 @@ def _resolve(base: str, reference: str) -> str:
     if len(name) > MAX_PATTERN_LENGTH:
         raise ValueError("an $id or $ref is too long")
     return name.removesuffix("#")
+
+
+def _simple(schema: Any) -> Json | None:
+    """The copy of a small tree of cheap keywords, which needs no clock: it meets each value once.
+
+    A look at the clock for each row would cost more than checking a table of them.
+    """
+    root = [schema]
+    places: list[tuple[Any, Any]] = [(root, 0)]
+    size = 0
+    for parent, key in places:  # It grows while it is read.
+        if type(parent[key]) is not bool:
+            if type(parent[key]) is not dict or not parent[key].keys() & _KNOWN <= _SIMPLE:
+                return None
+            copy = parent[key] = _modern(parent[key])
+            if "properties" in copy:
+                copy["properties"] = dict(copy["properties"])
+            places += [(copy, name) for name in ("items", "additionalProperties") if name in copy]
+            places += [(copy["properties"], name) for name in copy.get("properties", ())]
+            size += len(copy["required"]) if type(copy.get("required")) is list else 0
+            if copy.keys() - _SIMPLE or size + len(places) > MAX_SIMPLE_SIZE:
+                return None
+    return root[0] if type(root[0]) is dict else None
 
 
 def _modern(schema: Json) -> Json:

@@ -158,3 +158,35 @@ async def test_after_many_aborted_calls_everything_returns_to_idle(backend, star
         return all(value <= idle[name] for name, value in (await gateway.resources()).items())
 
     await eventually(back_to_idle)
+
+
+async def test_large_bodies_get_a_share_of_the_time_only_in_company(backend, start):
+    server = await backend(quirks={"no_journal": True})
+    gateway = await start({"b": server}, tenants={"trusted": {"limits": {"large_request_share": "100%"}}})
+    heavy, trusted, light = [await gateway.client(tenant=name) for name in ("heavy", "trusted", "light")]
+    message = heavy.message("tools/call", {"name": "absent", "arguments": {"rows": [{"n": [1]}] * 200_000}})
+    body, headers = json.dumps(message).encode(), heavy.headers_for(message)
+    assert {(await heavy.send(body, headers)).status for _ in range(15)} == {200}
+
+    async def refused(client):
+        await light.call("echo")
+        return (await client.send(body, headers)).status == 429
+
+    await eventually(lambda: refused(heavy))
+    await gateway.audited(tenant="heavy", outcome="large_request_share", decision="deny")
+    assert (await heavy.call("echo", {"a": "x" * 10_000})).status == 200
+    assert not any([await refused(trusted) for _ in range(15)])
+
+
+async def test_large_calls_that_fail_leave_nothing_behind(backend, start, era):
+    policy = {"tools": {"echo": {"arguments": {"n": {"maximum": 1}}}, "fail": "allow", "reply": "allow"}}
+    gateway = await start({"b": await backend("legacy", quirks={"no_journal": True})}, {"b": policy})
+    client, large = await gateway.client(era), "x" * 2**21
+    await client.call("echo")
+    before = gateway.memory
+    for _ in range(30):
+        assert (await client.call("echo", {"n": 2, "a": large})).failure
+        assert (await client.call("crash", {"a": large})).error
+        assert (await client.call("fail", {"error": {"code": 1, "message": "", "data": large}})).error
+        assert (await client.call("reply", {"result": {"content": [], "a": large}})).result
+    assert gateway.memory - before < 50
