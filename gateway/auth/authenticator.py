@@ -54,7 +54,7 @@ class Authenticator:
         # By the header's hash: the caller, and whether it meets its issuer's `require`.
         self._seen: Cache[bytes, tuple[Principal, bool]] = Cache(MAX_CACHED_TOKENS)
         self._issuers: dict[str, tuple[KeySet, ClaimRules]] = {}
-        self._providers: list[Provider] = []
+        self.providers: dict[str, Provider] = {}
         self._introspector: Introspector | None = None
         self.revocations = Revocations(settings.data_dir, store)
         self.revocations.listeners.append(lambda: self.on_revocation())
@@ -67,8 +67,7 @@ class Authenticator:
                 self._issuers[LOCAL] = (own_keys, rules)
                 self._reloads.append(own_keys.reload)
                 continue
-            provider = Provider(entry.ca)
-            self._providers.append(provider)
+            provider = self.providers[entry.issuer] = Provider(entry.ca)
             self._issuers[entry.issuer] = (ProviderKeys(entry, provider, self._seen.clear), rules)
             if entry.introspection:
                 self._introspector = Introspector(entry.issuer, entry.introspection, provider, rules)
@@ -92,7 +91,7 @@ class Authenticator:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        for provider in self._providers:
+        for provider in self.providers.values():
             await provider.close()
 
     async def authenticate(self, authorization: bytes | None) -> Principal:
@@ -112,6 +111,15 @@ class Authenticator:
         """Takes a token as it was pasted, with or without `Bearer`."""
         pasted = token.encode(errors="replace")
         return await self.authenticate(pasted if bearer_token(pasted) else b"Bearer " + pasted)
+
+    async def identify(self, id_token: str, caller: Principal, client_id: str, nonce: str) -> Json:
+        """The claims of a browser's sign-in. Raises InvalidToken unless its user is this caller."""
+        signed, (keys, rules) = parse(id_token), self._issuers[caller.issuer]
+        if signed is None or signed.claims.get("iss") != caller.issuer or "exp" not in signed.claims:
+            raise InvalidToken(f"{caller.issuer} gave no ID token of its own")
+        claims = await keys.verify(signed)
+        rules.check_sign_in(claims, caller, client_id, nonce)
+        return claims
 
     def insufficient_scope(self, caller: Principal, needed: Iterable[str]) -> Refusal:
         return self._resource.insufficient_scope(caller, needed)

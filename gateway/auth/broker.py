@@ -4,7 +4,7 @@ import re
 import time
 from collections.abc import Hashable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from urllib.parse import urlsplit
 
 from prometheus_client import Counter
@@ -18,11 +18,12 @@ from gateway.base.cache import Cache
 from gateway.base.principal import Principal
 from gateway.base.tasks import SingleFlight
 from gateway.config.backends import BackendSettings
-from gateway.config.credentials import Assertion, ClientCredentials, Exchange, Grant, OnBehalfOf
+from gateway.config.credentials import Assertion, ClientCredentials, Exchange, Grant, OAuth, OnBehalfOf
 from gateway.config.reader import ConfigError
 from gateway.config.settings import Settings
 from gateway.config.template import MissingSecret
 from gateway.protocol.errors import Failure
+from gateway.protocol.messages import Json
 from gateway.store.interface import Store
 
 MAX_CREDENTIALS = 20_000
@@ -33,7 +34,7 @@ FAILURE_SECONDS = 2
 
 _ACCESS_TOKEN = "urn:ietf:params:oauth:token-type:access_token"
 
-_requests = Counter(
+REQUESTS = Counter(
     "mcp_gateway_credential_requests", "Credentials fetched or signed for a backend.", ["backend", "outcome"]
 )
 
@@ -45,7 +46,14 @@ class _Kept(NamedTuple):
     refused: bool = False
 
 
+class UserTokens(Protocol):
+    async def headers(self, name: str, backend: BackendSettings, caller: Principal) -> dict[str, str]: ...
+
+
 class Broker:
+    accounts: UserTokens
+    """Set once a backend has `type: oauth`."""
+
     def __init__(self, settings: Settings, store: Store) -> None:
         self._settings = settings
         self._keys = KeyRing(settings.data_dir, "assertions")
@@ -61,6 +69,8 @@ class Broker:
         self, name: str, backend: BackendSettings, caller: Principal, authorization: bytes | None
     ) -> dict[str, str]:
         assert backend.auth
+        if type(backend.auth) is OAuth:
+            return await self.accounts.headers(name, backend, caller)
         key = _user_key(name, caller) if backend.auth.per_user else name
         kept = self._kept.get(key)
         if kept is None or (kept.backend is not backend and kept.backend != backend):
@@ -93,7 +103,7 @@ class Broker:
         except (ProviderError, ConfigError, MissingSecret, ValueError) as error:
             kept = _Kept(backend, problem=str(error), refused=isinstance(error, ProviderRefusal))
             seconds = FAILURE_SECONDS
-        _requests.labels(name, "refused" if kept.refused else "failed" if kept.problem else "ok").inc()
+        REQUESTS.labels(name, "refused" if kept.refused else "failed" if kept.problem else "ok").inc()
         self._kept.put(key, kept, seconds)
         return kept
 
@@ -153,6 +163,12 @@ def _user_key(name: str, caller: Principal) -> Hashable:
 async def _request(provider: Provider, url: str, auth: Grant, form: dict[str, str]) -> tuple[str, float]:
     wishes = {"scope": " ".join(auth.scopes), "audience": auth.audience, "resource": auth.resource}
     answer = await provider.post(url, auth, form | {name: value for name, value in wishes.items() if value})
+    token, lifetime = access_token(url, answer, UNSTATED_LIFETIME_SECONDS)
+    return f"Bearer {token}", lifetime
+
+
+def access_token(url: str, answer: Json, unstated_lifetime: float) -> tuple[str, float]:
+    """Of a token endpoint's answer, and how many seconds it lasts."""
     token, kind = answer.get("access_token"), str(answer.get("token_type", "bearer")).lower()
     if type(token) is not str or not re.fullmatch(r"[!-~]+", token) or len(token) > MAX_TOKEN_LENGTH:
         raise ProviderError(f"{url} answered with no usable `access_token`")
@@ -161,4 +177,4 @@ async def _request(provider: Provider, url: str, auth: Grant, form: dict[str, st
     # Some providers send the number as text.
     lifetime = str(answer.get("expires_in"))
     stated = re.fullmatch(r"[0-9]{1,12}(\.[0-9]+)?", lifetime)
-    return f"Bearer {token}", float(lifetime) if stated else UNSTATED_LIFETIME_SECONDS
+    return token, float(lifetime) if stated else unstated_lifetime

@@ -46,6 +46,21 @@ class ClaimRules:
             expires=expires,
         )
 
+    def check_sign_in(self, claims: Json, caller: Principal, client_id: str, nonce: str) -> None:
+        """That these are of an ID token for this sign-in, and about this caller."""
+        audience = claims.get("aud")
+        if client_id not in _strings(audience) or claims.get("azp", client_id) != client_id:
+            raise InvalidToken(f"the ID token is for {shown(audience)}, not for '{client_id}'")
+        if claims.get("nonce") != nonce:
+            raise InvalidToken("the ID token is from another sign-in")
+        _check_lifetime(claims)
+        user = _text(claims, self._names.user, "user")
+        # Providers often keep the tenant out of ID tokens. Only `sub` is unique without it.
+        unstated = _first(claims, self._names.tenant) is None and user == claims.get("sub")
+        tenant = caller.tenant if unstated else self._tenant(claims)
+        if (tenant, user) != (caller.tenant, caller.user):
+            raise InvalidToken(f"the browser signed in as user {user!r} of tenant {tenant!r}", "wrong_user")
+
     def _check_audience(self, claims: Json) -> None:
         found = claims.get("aud")
         if not any(each in self._audiences for each in (found if type(found) is list else [found])):

@@ -1,5 +1,6 @@
 """Why a token was not accepted. Only the operator reads these texts."""
 
+import re
 import reprlib
 
 _short = reprlib.Repr()
@@ -19,6 +20,15 @@ class ProviderError(Exception):
 
 class ProviderRefusal(ProviderError):
     """A provider answered with an OAuth error."""
+
+    def __init__(self, detail: str, code: object = "") -> None:
+        super().__init__(detail)
+        self.code = code
+
+
+def error_code(value: object) -> str:
+    """Anything else in its place might quote a token."""
+    return repr(value) if type(value) is str and re.fullmatch(r"[A-Za-z_ ]{1,40}", value) else "no error code"
 
 
 def shown(value: object) -> str:

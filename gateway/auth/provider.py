@@ -5,13 +5,12 @@ import importlib
 import ssl
 from http.cookiejar import CookieJar, DefaultCookiePolicy
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 from urllib.parse import urlsplit
 
-from gateway.auth.errors import ProviderError, ProviderRefusal, shown
+from gateway.auth.errors import ProviderError, ProviderRefusal, error_code, shown
 from gateway.base.cache import Cache
 from gateway.base.tasks import SingleFlight
-from gateway.config.issuers import OAuthClient
 from gateway.config.urls import SecureUrl, is_loopback
 from gateway.protocol.messages import Json, decode
 
@@ -21,6 +20,21 @@ if TYPE_CHECKING:
 ANSWER_SECONDS = 5
 MAX_ANSWER_SIZE = 2**20
 METADATA_SECONDS = 3600
+
+
+class Registration(Protocol):
+    @property
+    def client_id(self) -> str: ...
+    @property
+    def client_secret(self) -> str: ...
+    @property
+    def auth_method(self) -> str: ...
+
+
+class Answer(NamedTuple):
+    status: int
+    document: Json | None
+    challenge: str
 
 
 class Provider:
@@ -38,10 +52,13 @@ class Provider:
         if self._client:
             await self._client.aclose()
 
+    async def metadata(self, issuer: str, oauth_first: bool = False) -> Json:
+        """`oauth_first` is the order of places that MCP asks of a client."""
+        known = self._metadata.get(issuer)
+        return known or await self._discoveries.run(issuer, lambda: self._discover(issuer, oauth_first))
+
     async def endpoint(self, issuer: str, name: str) -> str:
-        metadata = self._metadata.get(issuer)
-        if metadata is None:
-            metadata = await self._discoveries.run(issuer, lambda: self._discover(issuer))
+        metadata = await self.metadata(issuer)
         try:
             url = SecureUrl.parse(str(metadata.get(name)))
             if urlsplit(url).scheme not in ("https", urlsplit(issuer).scheme):
@@ -51,7 +68,7 @@ class Provider:
             raise ProviderError(f"{issuer} names no secure `{name}`: {shown(metadata.get(name))}") from None
         return url
 
-    async def _discover(self, issuer: str) -> Json:
+    async def _discover(self, issuer: str, oauth_first: bool) -> Json:
         parts = urlsplit(issuer)
         origin, path = f"{parts.scheme}://{parts.netloc}", parts.path.removesuffix("/")
         places = (
@@ -61,8 +78,8 @@ class Provider:
             f"{origin}{path}/.well-known/oauth-authorization-server",
         )
         problems = []
-        for url in dict.fromkeys(places):
-            status, metadata = await self._request("GET", url)
+        for url in dict.fromkeys((*places[1:3], *places) if oauth_first else places):
+            status, metadata, _ = await self.request("GET", url)
             if status != 200 or metadata is None:
                 problems.append(f"{url} gave no metadata (HTTP {status})")
             elif metadata.get("issuer") != issuer:
@@ -73,37 +90,42 @@ class Provider:
         raise ProviderError(problems[0])
 
     async def get(self, url: str) -> Json:
-        return _accepted(url, *await self._request("GET", url))
+        return _accepted(url, await self.request("GET", url))
 
-    async def post(self, url: str, client: OAuthClient, form: dict[str, str]) -> Json:
+    async def post(self, url: str, client: Registration, form: dict[str, str], seconds: float = 0) -> Json:
         if self._authlib is None:
             self._authlib = await asyncio.to_thread(
                 importlib.import_module, "authlib.integrations.httpx_client"
             )
         auth = self._authlib.OAuth2ClientAuth(client.client_id, client.client_secret, client.auth_method)
-        return _accepted(url, *await self._request("POST", url, data=form, auth=auth))
+        return _accepted(url, await self.request("POST", url, seconds, data=form, auth=auth))
 
-    async def _request(self, method: str, url: str, **options: Any) -> tuple[int, Json | None]:
+    async def request(self, method: str, url: str, seconds: float = 0, **options: Any) -> Answer:
         async with self._opening:
             self._client = self._client or await asyncio.to_thread(self._open, url)
         import httpx2
 
-        body = bytearray()
+        body, seconds = bytearray(), seconds or ANSWER_SECONDS
         try:
-            async with asyncio.timeout(ANSWER_SECONDS), self._client.stream(method, url, **options) as answer:
+            async with asyncio.timeout(seconds), self._client.stream(method, url, **options) as answer:
                 async for chunk in answer.aiter_raw():
                     body += chunk
                     if len(body) > MAX_ANSWER_SIZE:
                         raise ProviderError(f"{url} answered with more than {MAX_ANSWER_SIZE} bytes")
         except TimeoutError:
-            raise ProviderError(f"{url} did not answer within {ANSWER_SECONDS} s") from None
-        except (httpx2.HTTPError, httpx2.InvalidURL, OSError) as error:
+            raise ProviderError(f"{url} did not answer within {seconds} s") from None
+        except (httpx2.HTTPError, httpx2.InvalidURL, OSError, UnicodeError) as error:
             raise ProviderError(f"{url} cannot be reached: {shown(str(error) or type(error))}") from None
         try:
             document = decode(body)
         except ValueError:
             document = None
-        return answer.status_code, document if type(document) is dict else None
+        challenge = answer.headers.get("WWW-Authenticate", "")
+        return Answer(answer.status_code, document if type(document) is dict else None, challenge)
+
+    def _transport(self, trust: ssl.SSLContext | bool) -> "httpx2.AsyncBaseTransport | None":
+        """None is the library's own."""
+        return None
 
     def _open(self, first_url: str) -> "httpx2.AsyncClient":
         import httpx2
@@ -114,6 +136,7 @@ class Provider:
             raise ProviderError(f"{self._ca} cannot be read as certificates: {error.strerror}") from None
         return httpx2.AsyncClient(
             verify=trust,
+            transport=self._transport(trust),
             timeout=None,
             headers={"Accept": "application/json", "Accept-Encoding": "identity"},
             cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
@@ -122,10 +145,11 @@ class Provider:
         )
 
 
-def _accepted(url: str, status: int, document: Json | None) -> Json:
-    # `error_description` is left out: providers quote the token in it.
-    if 400 <= status < 500 and status != 429 and document and "error" in document:
-        raise ProviderRefusal(f"{url} refused with {shown(document['error'])} (HTTP {status})")
+def _accepted(url: str, answer: Answer) -> Json:
+    status, document, _ = answer
+    # GitHub refuses with status 200. `error_description` is left out: providers quote the token in it.
+    if status < 500 and status != 429 and document and (error := document.get("error")):
+        raise ProviderRefusal(f"{url} refused with {error_code(error)} (HTTP {status})", error)
     if status != 200 or document is None:
         raise ProviderError(f"{url} gave no usable answer (HTTP {status})")
     return document

@@ -38,6 +38,10 @@ class SingleFlight(Generic[T]):
             flight.add_done_callback(lambda _: self._land(key))
         return await asyncio.shield(flight)
 
+    async def finish(self) -> None:
+        if self._flights:
+            await asyncio.wait(self._flights.values())
+
     def _land(self, key: Hashable) -> None:
         flight = self._flights.pop(key)
         if not flight.cancelled():

@@ -18,7 +18,7 @@ from gateway.policy.review import Finding, review, review_live
 from gateway.policy.trial import failure_of, question_of, trial
 from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import Json
-from gateway.protocol.names import default_prefix, public_name
+from gateway.protocol.names import public_name
 
 
 @click.command()
@@ -92,7 +92,7 @@ def _backends(settings: Settings, policies: Policies, surveys: Surveys) -> Itera
         elif found and policy:
             if not policies.pinned_instructions(name, found.instructions):
                 yield Finding("error", f"backend {name}", "its instructions are withheld until `pin` is run")
-            prefix = default_prefix(name) if backend.prefix is None else backend.prefix
+            prefix = backend.prefix_as(name)
             for kind, item in [
                 *(("tools", t) for t in found.tools),
                 *(("prompts", p) for p in found.prompts),

@@ -20,7 +20,7 @@ from gateway.policy.policies import Policies
 from gateway.policy.trial import Outcome, Question, trial
 from gateway.protocol.errors import Refusal
 from gateway.protocol.messages import Json, decode, encode
-from gateway.protocol.names import default_prefix, public_name
+from gateway.protocol.names import public_name
 
 _VERDICTS = {
     "allow": "Allowed",
@@ -131,7 +131,7 @@ def _owners(
     by_public, by_own = [], []
     for backend, given in settings.backends.items():
         policy = policies.by_backend.get(backend)
-        prefix = default_prefix(backend) if given.prefix is None else given.prefix
+        prefix = given.prefix_as(backend)
         known = [entry.key for entry in policy.entries(kind)] if policy else []
         known += [str(tool.get("name")) for tool in policies.pinned_tools(backend)]
         own = next(

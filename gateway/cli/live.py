@@ -25,7 +25,7 @@ def ask_backends(settings: Settings, tenant: str | None = None, user: str = "ope
     """By default, as the first tenant that the config names."""
     from gateway.pipeline.survey import survey
 
-    caller = Principal(tenant=tenant or next(_tenants(settings), "default"), user=user)
+    caller = Principal(tenant=str(tenant or next(_tenants(settings), "default")), user=str(user))
     return asyncio.run(survey(settings, caller))
 
 

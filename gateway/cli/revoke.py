@@ -2,11 +2,13 @@
 
 import asyncio
 import shlex
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
 import click
 
+from gateway.accounts.connections import drop_connections
 from gateway.auth.revocations import POLL_SECONDS, Revocation, Revocations
 from gateway.cli.options import config_option
 from gateway.config.settings import Settings, load_settings
@@ -53,6 +55,9 @@ async def _run(settings: Settings, entry: Revocation | None) -> None:
                 f"there is no revocation with exactly {_as_options(entry)}; {doubt or 'see --list'}"
             )
         revocations.record(entry)
+        if entry.tenant and not (entry.lifted or entry.client or entry.token_id):
+            with suppress(StoreDown):  # A gateway that has the revocation drops them too.
+                await drop_connections(settings, store, entry.tenant, entry.user)
         if settings.redis and await _exchanged(revocations):
             # Once the replicas have had time to copy it, Redis may lose it.
             await asyncio.sleep(2 * POLL_SECONDS)

@@ -6,12 +6,14 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from gateway.base.principal import Principal
-from gateway.config.credentials import BackendAuth
+from gateway.config.credentials import BackendAuth, OAuth
 from gateway.config.reader import KeyProblem, Section
 from gateway.config.sandbox import SandboxSettings
 from gateway.config.template import Template
 from gateway.config.units import Count, Duration, Rate
+from gateway.config.urls import is_loopback
 from gateway.protocol.mirrors import HEADER_NAME
+from gateway.protocol.names import default_prefix
 
 _OUR_HEADERS = re.compile(r"mcp-.*|accept(-encoding)?|content-(type|length)|transfer-encoding", re.IGNORECASE)
 _ALLOWED_NAMES = {
@@ -86,6 +88,8 @@ class BackendSettings(Section, frozen=True, kw_only=True):
         sample = urlsplit("".join(part.text if not part.path and part.text else "x" for part in url.parts))
         if sample.scheme not in ("http", "https") or not sample.hostname or sample.port == 0:
             raise KeyProblem("url", "must be an http or https URL")
+        if isinstance(self.auth, OAuth) and sample.scheme != "https" and not is_loopback(sample.hostname):
+            raise KeyProblem("url", "must be https, or http on loopback, to be sent users' own tokens")
         for name in self.headers:
             if not HEADER_NAME.fullmatch(name) or _OUR_HEADERS.fullmatch(name):
                 raise KeyProblem("headers", f"{name!r} is not a header that can be set")
@@ -106,6 +110,9 @@ class BackendSettings(Section, frozen=True, kw_only=True):
         """Which of {tenant}, {user} and {data} this backend is given."""
         folders = () if self.sandbox == "off" else (*self.sandbox.read, *self.sandbox.write)
         return frozenset().union(*(template.names for template in (*self.templates, *folders)))
+
+    def prefix_as(self, name: str) -> str:
+        return default_prefix(name) if self.prefix is None else self.prefix
 
     def url_for(self, caller: Principal) -> str:
         """Raises ValueError if a claim would stand in the host and is not one plain label of it."""

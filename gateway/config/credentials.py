@@ -65,4 +65,32 @@ class Assertion(Section, frozen=True, kw_only=True, tag_field="type", tag="asser
             raise KeyProblem("header", "must be Authorization, or a header's name that starts with X-")
 
 
-BackendAuth: TypeAlias = ClientCredentials | TokenExchange | OnBehalfOf | Assertion
+class OAuth(Section, frozen=True, kw_only=True, tag_field="type", tag="oauth"):
+    """Each user connects an account of their own. What is not given here is discovered."""
+
+    per_user: ClassVar[bool] = True
+    header: ClassVar[str] = "Authorization"
+
+    client_id: str | None = None
+    client_secret: str | None = None
+    auth_method: Literal["client_secret_basic", "client_secret_post"] | None = None
+    issuer: SecureUrl | None = None
+    authorization_endpoint: SecureUrl | None = None
+    token_endpoint: SecureUrl | None = None
+    scopes: tuple[Scope, ...] | None = None
+    private_hosts: frozenset[str] = frozenset()
+    """Hosts that the backend's metadata may name though their addresses are not public."""
+    ca: Path | None = None
+
+    def __post_init__(self) -> None:
+        if bool(self.authorization_endpoint) != bool(self.token_endpoint):
+            raise ValueError("give both `authorization_endpoint` and `token_endpoint`, or neither")
+        for key in ("client_secret", "auth_method", "token_endpoint"):
+            if getattr(self, key) and not self.client_id:
+                raise KeyProblem(key, "needs `client_id`")
+        for host in self.private_hosts:
+            if not re.fullmatch(r"[A-Za-z0-9._-]+|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*", host):
+                raise KeyProblem("private_hosts", f"{host!r} is not a host: no scheme, port, range or *")
+
+
+BackendAuth: TypeAlias = ClientCredentials | TokenExchange | OnBehalfOf | Assertion | OAuth

@@ -56,6 +56,16 @@ class IntrospectionSettings(OAuthClient, frozen=True, kw_only=True):
     cache: Duration = Duration(30)
 
 
+class Login(OAuthClient, frozen=True, kw_only=True):
+    """How a browser signs in at this issuer, before its user connects an account."""
+
+    scopes: tuple[Scope, ...] = (Scope("openid"), Scope("profile"), Scope("email"))
+
+    def __post_init__(self) -> None:
+        if "openid" not in self.scopes:
+            raise KeyProblem("scopes", "must hold `openid`")
+
+
 def _refuse_empty(section: Section, *keys: str) -> None:
     for key in keys:
         value = getattr(section, key)
@@ -93,6 +103,7 @@ class IssuerSettings(Section, frozen=True, kw_only=True):
     jwks_uri: SecureUrl | None = None
     token_endpoint: SecureUrl | None = None
     introspection: IntrospectionSettings | None = None
+    login: Login | None = None
     ca: Path | None = None
     key_refresh: Duration = Duration(300)
     key_grace: Duration = Duration(3600)

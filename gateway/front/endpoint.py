@@ -28,7 +28,7 @@ class Endpoint:
         self.legacy = SessionAdapter(pipeline)
         path = unquote(urlsplit(pipeline.runtime.settings.url).path).rstrip("/")
         self._paths = (path, path + "/")
-        pipeline.known_methods.update(_OTHER_METHODS)
+        pipeline.known_methods.update(_OTHER_METHODS, ["accounts"])
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
         settings = self._runtime.settings
@@ -37,7 +37,10 @@ class Endpoint:
         request = Request(record, time.monotonic(), settings.limits)
         reply = Reply(send, connection, headers.get(b"accept", b""), settings.server.keep_alive)
         try:
-            await self._serve(scope, receive, headers, request, reply)
+            if (accounts := self._runtime.accounts) and scope["path"].startswith(accounts.path):
+                reply.status, reply.size = await (await accounts.pages()).serve(scope, receive, send, record)
+            else:
+                await self._serve(scope, receive, headers, request, reply)
         except RpcError as error:
             request.note(error)
             await reply.fail(request.id, error)

@@ -215,6 +215,12 @@ class Catalog:
                 entry.changed, entry.volatile = True, bool(self._used.get(owner))
         return [change]
 
+    def forget(self, tenant: str, user: str) -> None:
+        self._common.discard((tenant, user))
+        for owner, _ in self._personal.items():
+            if (owner.tenant, owner.user) == (tenant, user):
+                self._personal.discard(owner)
+
     def doubt(self) -> None:
         """Reports may have been missed, so what came from an instance in use is read again."""
         for owner, _ in self._used.items():

@@ -3,7 +3,9 @@
 import asyncio
 import time
 from collections import Counter
+from contextlib import suppress
 
+from gateway.pipeline import account_tools
 from gateway.pipeline.catalog import SERVER, Listing
 from gateway.pipeline.items import KINDS, report_withheld
 from gateway.pipeline.output import MAX_TTL_MS, signed
@@ -39,11 +41,19 @@ async def gather(
     runtime: Runtime, request: Request, upstreams: list[Upstream], kind: str, longest: float = 3600
 ) -> dict[Upstream, Listing]:
     """Those that answer in time. For as long as none has, there is nothing to lose by waiting."""
+    unconnected = {}
+    for upstream in upstreams:
+        with suppress(Failure):
+            if upstream.accounts and not await upstream.connected(request.caller):
+                unconnected[upstream] = Listing(
+                    capabilities=_ASSUMED | {name: {} for name in ("tools", "prompts")}
+                )
     entries = {
         upstream: upstream.catalog.refresh(
             request, kind, upstream.backend.owner_of(request.caller, request.session)
         )
         for upstream in upstreams
+        if upstream not in unconnected
     }
     began = time.monotonic()
     reading = {entry.reading: entry for entry in entries.values() if entry.reading}
@@ -58,7 +68,7 @@ async def gather(
     request.record.backend_ms += round((time.monotonic() - began) * 1000, 1)
     for entry in entries.values():
         entry.missed |= bool(entry.failure or entry.reading)
-    return {
+    return unconnected | {
         upstream: entry.listing for upstream, entry in entries.items() if entry.listing and not entry.failure
     }
 
@@ -69,7 +79,8 @@ async def merged_list(runtime: Runtime, request: Request) -> Json:
     kind = _KIND_OF[request.method]
     upstreams = offering(runtime, request, KINDS[kind][1])
     listings = await gather(runtime, request, upstreams, kind)
-    if upstreams and not listings:
+    own = await account_tools.listed(runtime, request) if kind == "tools" else {}
+    if upstreams and not listings and not own:
         raise Failure("backend_down", "No backend is available. Try again later.", code=UNAVAILABLE)
     if kind == "resources":
         listed = _resources(runtime, request, listings)
@@ -77,6 +88,7 @@ async def merged_list(runtime: Runtime, request: Request) -> Json:
         listed = _templates(runtime, request, listings)
     else:
         listed = _named(runtime, request, listings, "tools" if kind == "tools" else "prompts")
+        listed = [item for item in listed if item["name"] not in own] + list(own.values())
     hints = [listing.ttl_ms for listing in listings.values() if KINDS[kind][1] in listing.capabilities]
     complete = hints and len(listings) == len(upstreams)
     return _cacheable({kind: listed}, min(*hints, MAX_TTL_MS) if complete else 0)

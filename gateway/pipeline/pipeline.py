@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from gateway.pipeline import calls, limits, lists, paging
+from gateway.pipeline import account_tools, calls, limits, lists, paging
 from gateway.pipeline.completions import complete
 from gateway.pipeline.items import KINDS
 from gateway.pipeline.output import signed
@@ -90,6 +90,8 @@ class Pipeline:
         record = request.record
         if request.held:
             self.runtime.store.release(request.held)
+        if request.error:
+            request.let_go()
         record.duration_ms = int((time.monotonic() - request.started) * 1e6) / 1000
         record.backend_ms = int(record.backend_ms * 1000) / 1000
         record.decision = record.decision or "allow"
@@ -113,9 +115,15 @@ def _revoked() -> Refusal:
 
 
 def _call_tool(runtime: Runtime, request: Request) -> Awaitable[Json]:
+    if runtime.accounts and type(name := request.params.get("name")) is str and name in runtime.account_tools:
+        return _account_tool(runtime, request, name)
     return (_read_more if request.params.get("name") == paging.READ_MORE["name"] else calls.call)(
         runtime, request
     )
+
+
+async def _account_tool(runtime: Runtime, request: Request, name: str) -> Json:
+    return await account_tools.call(runtime, request, name) or await calls.call(runtime, request)
 
 
 async def _read_more(runtime: Runtime, request: Request) -> Json:

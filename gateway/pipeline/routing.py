@@ -31,6 +31,8 @@ async def listing_of(
     upstream: Upstream, request: Request, kind: str, patience: float | None = None
 ) -> Listing:
     """Fresh, if the backend answers in time; else the last one known. Raises Failure if there is none."""
+    if upstream.accounts:
+        await upstream.accounts.require(upstream.name, upstream.settings, request.caller)
     entry = upstream.catalog.refresh(
         request, kind, upstream.backend.owner_of(request.caller, request.session)
     )

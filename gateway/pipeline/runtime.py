@@ -1,6 +1,7 @@
 """All that a running gateway is made of, and its replacement on a reload."""
 
 import asyncio
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -8,11 +9,17 @@ from gateway.auth.authenticator import Authenticator
 from gateway.auth.broker import Broker
 from gateway.backends.parking import Parking
 from gateway.base.tasks import spawn
+from gateway.config.credentials import OAuth
+from gateway.config.reader import ConfigError, KeyProblem
 from gateway.config.settings import Limits, Settings
 from gateway.pipeline.upstream import Upstream
 from gateway.policy.policies import Policies
 from gateway.store.interface import Store
 from gateway.store.opening import make_sealer
+
+if TYPE_CHECKING:
+    from gateway.accounts.accounts import Accounts
+    from gateway.accounts.records import Key
 
 RELOADED_KEYS = ("origins", "policies", "limits", "tenants", "backends", "metrics")
 RETIREMENT_SECONDS = 3600
@@ -27,6 +34,8 @@ class Runtime:
         self.authenticator = Authenticator(settings, store)
         self.broker = Broker(settings, store)
         self.upstreams: dict[str, Upstream] = {}
+        self.accounts: Accounts | None = None
+        self.account_tools: dict[str, Upstream] = {}
         self.version = 0
         self._parking = Parking()
         self._retiring: set[asyncio.Task[None]] = set()
@@ -39,9 +48,12 @@ class Runtime:
 
     def apply(self, settings: Settings, policies: Policies) -> None:
         """Atomic, since nothing here waits. A backend whose settings are the same keeps its instances."""
-        settings = msgspec.structs.replace(
-            self.settings, **{key: getattr(settings, key) for key in RELOADED_KEYS}
-        )
+        try:
+            settings = msgspec.structs.replace(
+                self.settings, **{key: getattr(settings, key) for key in RELOADED_KEYS}
+            )
+        except KeyProblem as problem:
+            raise ConfigError(settings.file, f"{problem}; a change to `issuers` takes a restart") from None
         kept = {
             name: each
             for name, each in self.upstreams.items()
@@ -60,10 +72,28 @@ class Runtime:
             self._retiring.add(retiring)
             retiring.add_done_callback(self._retiring.discard)
         self.settings, self.policies, self.upstreams = settings, policies, upstreams
+        self._offer_accounts()
         self.version += 1
         self._limits = {
             name: tenant.limits.applied_to(settings.limits) for name, tenant in settings.tenants.items()
         }
+
+    def _offer_accounts(self) -> None:
+        if self.settings.has_accounts and not self.accounts:
+            from gateway.accounts.accounts import Accounts
+
+            self.accounts = Accounts(lambda: self.settings, self.store, self.authenticator, self._forget)
+            self.broker.accounts = self.accounts
+            self.accounts.start()
+        self.account_tools = {}
+        for upstream in self.upstreams.values():
+            if isinstance(upstream.settings.auth, OAuth):
+                upstream.accounts = self.accounts
+                self.account_tools |= {upstream.prefix + name: upstream for name in ("connect", "disconnect")}
+
+    def _forget(self, key: "Key") -> None:
+        if upstream := self.upstreams.get(key.backend):
+            upstream.forget(key.tenant, key.user)
 
     def limits_of(self, tenant: str) -> Limits:
         return self._limits.get(tenant) or self.settings.limits
@@ -79,6 +109,8 @@ class Runtime:
         await asyncio.gather(*self._retiring, return_exceptions=True)
         if self._ownership:
             await self._ownership.close()
+        if self.accounts:
+            await self.accounts.close()
         await self.broker.close()
         await self.authenticator.close()
         await self.store.close()

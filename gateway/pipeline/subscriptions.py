@@ -45,8 +45,10 @@ class Subscriptions:
 
     def _list_changed(self, event: Json) -> None:
         offers, kind = self.runtime.policies.offers, event["kind"]
-        for listener in list(self.listeners.get(Owner(*event["owner"]), ())):
-            if offers(event["backend"], kind, listener.request.caller):
+        upstream = self.runtime.upstreams.get(event["backend"])
+        own_tools = kind == "tools" and upstream and upstream.accounts
+        for listener in list(self.listeners.get(event["owner"], ())):
+            if own_tools or offers(event["backend"], kind, listener.request.caller):
                 listener.list_changed(kind)
 
     def reloaded(self) -> None:

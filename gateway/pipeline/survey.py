@@ -5,9 +5,12 @@ import time
 from datetime import UTC, datetime
 from typing import NamedTuple
 
+from gateway.accounts.accounts import Accounts
+from gateway.auth.authenticator import Authenticator
 from gateway.auth.broker import Broker
 from gateway.backends.parking import Parking
 from gateway.base.principal import Principal
+from gateway.config.credentials import OAuth
 from gateway.config.settings import Settings
 from gateway.pipeline.catalog import SERVER
 from gateway.pipeline.items import KINDS
@@ -17,6 +20,7 @@ from gateway.pipeline.upstream import Upstream
 from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import Json
 from gateway.store.memory import MemoryStore
+from gateway.store.opening import open_store
 from gateway.telemetry.record import Record
 
 
@@ -31,16 +35,24 @@ class Survey(NamedTuple):
 
 
 async def survey(settings: Settings, caller: Principal) -> dict[str, Survey | RpcError]:
-    store, parking = MemoryStore(), Parking()
-    broker = Broker(settings, store)
+    store, parking = await open_store(settings) if settings.has_accounts else MemoryStore(), Parking()
+    broker, accounts = Broker(settings, store), None
+    if settings.has_accounts:
+        broker.accounts = accounts = Accounts(lambda: settings, store, Authenticator(settings, store))
     request = Request(Record(datetime.now(UTC), ""), time.monotonic(), settings.limits, caller)
 
     async def ask(name: str) -> Survey | RpcError:
         upstream = Upstream(name, settings, store, broker, parking)
+        upstream.accounts = accounts if isinstance(upstream.settings.auth, OAuth) else None
         try:
             server = await listing_of(upstream, request, SERVER)
             listings = [await listing_of(upstream, request, kind) for kind in KINDS]
         except RpcError as error:
+            if error.reason == "not_connected":
+                error.detail += (
+                    ". Allow a tool in its policy, connect as a user, and name them to `pin` or "
+                    "`check --live` with --tenant and --user"
+                )
             return error
         finally:
             await upstream.backend.close()
@@ -51,4 +63,7 @@ async def survey(settings: Settings, caller: Principal) -> dict[str, Survey | Rp
     try:
         return dict(zip(settings.backends, await asyncio.gather(*map(ask, settings.backends)), strict=True))
     finally:
+        if accounts:
+            await accounts.close()
         await broker.close()
+        await store.close()

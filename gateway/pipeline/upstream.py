@@ -18,11 +18,11 @@ from gateway.pipeline.request import Request
 from gateway.policy.detectors import Detector
 from gateway.policy.redaction import Redactor, redactor, secrets_of
 from gateway.protocol.errors import RpcError
-from gateway.protocol.messages import Json
-from gateway.protocol.names import default_prefix
+from gateway.protocol.messages import LIST_CHANGES, Json
 from gateway.store.interface import Store
 
 if TYPE_CHECKING:
+    from gateway.accounts.accounts import Accounts
     from gateway.pipeline.ownership import Ownership
 
 MAX_REMEMBERED_SECRETS = 64
@@ -33,8 +33,10 @@ class Upstream:
         self.name = name
         self.backend = Backend(name, settings, parking, self)
         self.settings = own = self.backend.settings
-        self.prefix = default_prefix(name) if own.prefix is None else own.prefix
+        self.prefix = own.prefix_as(name)
         self.ownership: Ownership | None = None
+        self.accounts: Accounts | None = None
+        """Set if each user connects an account of their own."""
         self._announce = Paced(self._tell_listeners)
         self.catalog = Catalog(
             self.backend, self.prefix, settings.server.message_size, self._list, self._announce
@@ -55,6 +57,17 @@ class Upstream:
             return False
         return True
 
+    async def connected(self, caller: Principal) -> bool:
+        """Raises Failure if the store cannot say."""
+        return not self.accounts or bool(await self.accounts.connection(self.name, self.settings, caller))
+
+    def forget(self, tenant: str, user: str) -> None:
+        """All that came from a user's account, since the next may be another."""
+        self.backend.stop_where(lambda owner: (owner.tenant, owner.user) == (tenant, user), "account")
+        self.catalog.forget(tenant, user)
+        for kind in LIST_CHANGES.values():
+            self._announce(Owner(tenant, user), kind)
+
     async def prepare(self, request: Request, owner: Owner, method: str, params: Json) -> Call:
         credentials = {}
         if self.settings.auth:
@@ -69,11 +82,20 @@ class Upstream:
         except RpcError as error:
             if error.reason == "backend_auth":
                 self._broker.rejected(self.name, call.caller)
+                if self.accounts and error.detail == "HTTP 401":
+                    await self.accounts.refused(self.name, self.settings, call.caller, call.credentials)
             raise
 
     async def _list(self, request: Request, owner: Owner, method: str, params: Json) -> Json:
         call = await self.prepare(request, owner, method, params)
-        return self.redactor(call.caller, call.credentials).json(await self.run(call))
+        try:
+            result = await self.run(call)
+        except RpcError as error:
+            if error.reason != "token_renewed":
+                raise
+            call = await self.prepare(request, owner, method, params)
+            result = await self.run(call)
+        return self.redactor(call.caller, call.credentials).json(result)
 
     def redactor(
         self, caller: Principal, credentials: dict[str, str], detectors: tuple[Detector, ...] = ()
@@ -94,6 +116,8 @@ class Upstream:
                 current = secrets_of(self.settings, caller, credentials)
             except MissingSecret:
                 return secrets
+            if self.accounts:
+                current |= self.accounts.secrets(self.name, caller)
             secrets = current | secrets if len(secrets) < MAX_REMEMBERED_SECRETS else current
             self._secrets.put(key, (now, credentials, secrets), self.settings.idle + 3600)
         return secrets

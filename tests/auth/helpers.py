@@ -49,14 +49,16 @@ def run(config, command, *arguments):
 
 
 class Authority:
-    """A private CA, and a certificate of its for 127.0.0.1 that serves servers and clients alike."""
+    """A private CA, and a certificate of its for loopback that serves servers and clients alike."""
 
     def __init__(self, folder):
         folder.mkdir()
         self.ca, self.cert, self.key = (str(folder / name) for name in ("ca.pem", "cert.pem", "key.pem"))
         root, leaf = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
         signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-        address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+        address = x509.SubjectAlternativeName(
+            [x509.IPAddress(ipaddress.ip_address("127.0.0.1")), x509.DNSName("localhost")]
+        )
         pem = serialization.Encoding.PEM
         ca = _certificate("root", root, root, x509.BasicConstraints(True, None), signs_certificates)
         (folder / "ca.pem").write_bytes(ca.public_bytes(pem))

@@ -1,0 +1,187 @@
+import asyncio
+import base64
+import sqlite3
+from contextlib import closing
+
+import msgspec
+import pytest
+import yaml
+
+from gateway.accounts import accounts as accounts_module
+from gateway.accounts.accounts import Accounts
+from gateway.accounts.records import Client, Connection, Key, Server
+from gateway.auth.authenticator import Authenticator
+from gateway.base.principal import Principal
+from gateway.config.reader import ConfigError
+from gateway.config.settings import load_settings
+from gateway.protocol.errors import Failure
+from gateway.store.memory import MemoryStore
+from tests.auth.helpers import run
+from tests.auth.issuer import CLIENT, Issuer
+
+SAMPLE = """
+ATHV3jRkIHZyTwpHQyUR3VvfjN94bstDf7yiqMTI2nTMshgSaGiQPXDWHHAIqh7B6BB1zbcc3UJ2g60ocj4LAG67PWdsFoOWvfAq
+sZQflb3WcSHbYEhmk61xFmSfbg71d550vBD63TPGx8Ddr/QTiZk6ZXhQYlv/BVBn5QVOXXD5xoEK41/nbCx0YfGPkcbJmmPgpI3j
+O9/Nbc07E6u+YX3uVgtBgPWC905ILB40GJkPhnLQ/+OwqsvajpnDZs4a4bnsAIKKi1aMH0s3AN87DMMP0GCtQ+YIw9yFPLd9VqvI
+KD2d8Hoy6qFQv8yyY7eVc61RpZIUtQ59TPaDtTew0b6rCVKrplkMuybku71gE0RUWWjTzpStY6xB2oyv1Z7hggoA1hMHFAoY8Ky3
+UrP5fg1T5a6/Kut263O2fc4=
+"""
+URL = "https://notes.test/mcp"
+HOME = {"issuer": "https://id.test", "tenant": "acme", "login": CLIENT}
+ALICE, KEY = Principal(tenant="acme", user="alice"), Key("acme", "alice", "notes")
+
+
+def notes(url=URL, **auth):
+    return {"url": url, "auth": {"type": "oauth", **auth}}
+
+
+@pytest.fixture
+def configure(tmp_path):
+    def write(**keys):
+        usual = {"url": "https://gateway.test/mcp", "secret": "s" * 32, "issuers": [HOME]}
+        config = usual | {"backends": {"notes": notes(**CLIENT), "wiki": notes()}} | keys
+        (tmp_path / "gateway.yaml").write_text(yaml.safe_dump(config))
+        return load_settings(tmp_path / "gateway.yaml")
+
+    return write
+
+
+@pytest.fixture
+def process(configure):
+    """Each shares only the data folder with the others, as a command does with the server."""
+
+    def make():
+        settings, store = configure(), MemoryStore()
+        return Accounts(lambda: settings, store, Authenticator(settings, store))
+
+    return make
+
+
+@pytest.fixture
+def provider():
+    with Issuer() as server:
+        yield server
+
+
+async def header(accounts, name="notes", caller=ALICE):
+    return (await accounts.headers(name, accounts.settings().backends[name], caller))["Authorization"]
+
+
+async def store_expired(accounts, provider, key=KEY, **fields):
+    endpoints = {"authorization_endpoint": provider.url, "token_endpoint": f"{provider.url}/token"}
+    client = Client(CLIENT["client_id"], "", "client_secret_basic")
+    server = Server(url=URL, resource=URL, client=client, **endpoints)
+    connection = Connection(version=1, made=1, server=server, **{"refresh_token": "first"} | fields)
+    await accounts.connections.update(key, lambda _: connection)
+
+
+@pytest.fixture
+def trusting(configure, process):
+    """As `process`, for a provider on loopback."""
+
+    def make():
+        accounts = process()
+        settings = configure(backends={"notes": notes(**CLIENT, private_hosts=["127.0.0.1"])})
+        accounts.settings = lambda: settings
+        return accounts
+
+    return make
+
+
+async def test_a_stored_sample_opens_for_its_user_and_backend_alone(tmp_path, process):
+    (tmp_path / "data").mkdir()
+    keys = ('["acme","alice","notes"]', '["acme","bob","notes"]', '["acme","alice","wiki"]')
+    with closing(sqlite3.connect(tmp_path / "data/accounts.sqlite")) as database, database:
+        database.execute("CREATE TABLE format_1 (key TEXT PRIMARY KEY, value BLOB NOT NULL)")
+        database.executemany(
+            "INSERT INTO format_1 VALUES (?, ?)", [(key, base64.b64decode(SAMPLE)) for key in keys]
+        )
+    assert await header(process()) == "Bearer sample"
+    for name, user in (("notes", "bob"), ("wiki", "alice")):
+        with pytest.raises(Failure, match="no account connected"):
+            await header(process(), name, msgspec.structs.replace(ALICE, user=user))
+
+
+async def test_processes_refresh_once_and_keep_a_token_that_is_not_rotated(trusting, provider):
+    await store_expired(trusting(), provider)
+    assert set(await asyncio.gather(*(header(trusting()) for _ in range(4)))) == {"Bearer issued-1"}
+    (asked,) = provider.requests
+    assert asked.form == {"grant_type": "refresh_token", "refresh_token": "first", "resource": URL}
+    assert (await trusting().connections.get(KEY)).refresh_token == "first"
+
+
+async def test_the_claim_of_a_dead_process_is_taken_over(trusting, provider, monkeypatch):
+    monkeypatch.setattr(accounts_module, "CLAIM_SECONDS", 0.2)
+    await store_expired(trusting(), provider, claim="gone")
+    assert await header(trusting()) == "Bearer issued-1"
+
+
+@pytest.mark.parametrize(
+    ("answer", "kept"),
+    [
+        ((400, {"error": "invalid_grant"}), None),
+        ((200, {"error": "bad_refresh_token"}), None),
+        ((401, {"error": "invalid_client"}), "first"),
+        ((400, {"error": "first-token"}), "first"),
+        ((200, {"access_token": "a\nb", "refresh_token": "second"}), "second"),
+    ],
+)
+async def test_only_an_ended_grant_ends_a_connection(trusting, provider, answer, kept):
+    await store_expired(trusting(), provider)
+    provider.broken = answer
+    with pytest.raises(Failure, match="cannot be renewed" if kept else "call notes_connect") as caught:
+        await header(trusting())
+    stored = await trusting().connections.get(KEY)
+    assert (stored and (stored.refresh_token, stored.claim)) == (kept and (kept, ""))
+    assert "first" not in caught.value.detail
+
+
+async def test_a_refresh_does_not_undo_a_disconnection(trusting, provider):
+    await store_expired(trusting(), provider)
+    provider.responsive.clear()
+    refreshing, other = asyncio.create_task(header(trusting())), trusting()
+    while not provider.requests:
+        await asyncio.sleep(0.01)
+    await other.disconnect("notes", other.settings().backends["notes"], ALICE)
+    provider.responsive.set()
+    with pytest.raises(Failure, match="no account connected"):
+        await refreshing
+
+
+@pytest.mark.parametrize(
+    ("arguments", "left"),
+    [("--tenant acme --user alice", 2), ("--tenant acme", 1), ("--tenant acme --client cli", 3)],
+)
+async def test_revoke_drops_connections_with_no_server_running(tmp_path, process, provider, arguments, left):
+    for key in (KEY, KEY._replace(user="bob"), KEY._replace(tenant="globex")):
+        await store_expired(process(), provider, key)
+    run(tmp_path / "gateway.yaml", "revoke", *arguments.split())
+    with closing(sqlite3.connect(tmp_path / "data/accounts.sqlite")) as database:
+        assert database.execute("SELECT count(*) FROM format_1").fetchone() == (left,)
+
+
+async def test_an_old_backup_does_not_bring_back_a_revoked_user_s_connection(tmp_path, process, provider):
+    process()
+    for undo in ([], ["--undo"]):
+        run(tmp_path / "gateway.yaml", "revoke", *undo, "--tenant", "acme")
+    await store_expired(process(), provider)
+    assert await process().connections.get(KEY) is None
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"issuers": [{"issuer": "https://id.test", "tenant": "acme"}]}, "need `login`"),
+        ({"issuers": [{"issuer": "local"}]}, "need `login`"),
+        ({"issuers": [HOME | {"login": CLIENT | {"scopes": ["email"]}}]}, "must hold `openid`"),
+        ({"backends": {"a": notes("http://notes.test/mcp")}}, "must be https"),
+        ({"backends": {"a": notes(client_secret="x")}}, "needs `client_id`"),
+        ({"backends": {"a": notes(token_endpoint=URL)}}, "give both"),
+        ({"backends": {"a": notes(private_hosts=["id.internal:443"])}}, "is not a host"),
+        ({"backends": {"a": notes() | {"isolation": "tenant"}}}, "isolation: user"),
+        ({"backends": {name: notes() | {"prefix": ""} for name in "ab"}}, "each need a `prefix`"),
+    ],
+)
+def test_a_config_that_cannot_work_says_why(configure, keys, message):
+    with pytest.raises(ConfigError, match=message):
+        configure(**keys)
