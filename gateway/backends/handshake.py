@@ -5,6 +5,7 @@ and the client's retry resumes it.
 """
 
 import asyncio
+import functools
 import time
 from collections.abc import Callable, Set
 from contextlib import suppress
@@ -256,6 +257,13 @@ class HandshakeAdapter(Adapter):
                 self._to_session(session, notification(method, {"elicitationId": name}))
         return None
 
+    async def _subscribe(self, call: Call, uri: str) -> Json:
+        ask = call.then("resources/subscribe", {"uri": uri})
+        try:
+            return await asyncio.wait_for(self.peer.ask(ask, ask.params, {}), call.limits.timeout)
+        except TimeoutError:
+            raise backend_down("it did not answer a subscription") from None
+
     async def _listen(self, call: Call) -> Json:
         """List changes come unasked. A resource is subscribed to once, however many listen."""
         subscriber = Exchange(call)
@@ -264,8 +272,7 @@ class HandshakeAdapter(Adapter):
             for uri in uris:
                 self._subscribers.setdefault(uri, set()).add(subscriber)
                 if uri not in self._subscribed:
-                    subscribe = call.then("resources/subscribe", {"uri": uri})
-                    await self._subscribing.run(uri, lambda ask=subscribe: self.peer.ask(ask, ask.params, {}))  # type: ignore[misc]
+                    await self._subscribing.run(uri, functools.partial(self._subscribe, call, uri))
                     self._subscribed.add(uri)
             self.peer.hold(subscriber)
             return await self.stay(subscriber)

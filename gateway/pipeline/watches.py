@@ -12,7 +12,7 @@ from gateway.pipeline.request import Request
 from gateway.pipeline.runtime import Runtime
 from gateway.pipeline.upstream import Upstream
 from gateway.protocol.errors import Failure, RpcError
-from gateway.protocol.messages import ACKNOWLEDGED, LISTEN, Json, object_at
+from gateway.protocol.messages import ACKNOWLEDGED, LIST_CHANGES, LISTEN, Json, object_at
 
 STABLE_SECONDS = 10
 """A subscription that lasted this long was not a failure."""
@@ -28,13 +28,14 @@ class Topic(NamedTuple):
 class Watcher:
     """One client's interest in one topic."""
 
-    __slots__ = ("deliver", "request", "topic", "watch")
+    __slots__ = ("deliver", "request", "topic", "unheard", "watch")
 
     def __init__(self, request: Request, topic: Topic, deliver: Callable[[Json, Call], None]) -> None:
         self.request = request
         self.topic = topic
         self.deliver = deliver
         self.watch: _Watch | None = None
+        self.unheard = False
 
 
 class _Watch:
@@ -87,38 +88,61 @@ class Watches:
         failures = 0
         while True:
             began = time.monotonic()
-            # After a reload or a change of era, those who shared an instance may no longer do so.
-            for watcher in [watcher for watcher in watch.watchers if self._owner(watcher) != watch.owner]:
-                self.leave(watcher)
-                watch.conclude(None)
-                self.join(watcher)
-            upstream = self._runtime.upstreams.get(watch.topic.backend)
+            error: RpcError = Failure("not_subscribed", "The backend did not accept the subscription.")
             try:
-                if upstream and watch.watchers:
-                    await self._subscribe(watch, upstream)
-                watch.conclude(Failure("not_subscribed", "The backend did not accept the subscription."))
-            except RpcError as error:
-                watch.conclude(error)
+                await self._subscribe(watch)
+            except RpcError as raised:
+                error = raised
+            for watcher in watch.watchers if not watch.attempt.done() else ():
+                watcher.unheard = True
+            watch.conclude(error)
             failures = 1 if time.monotonic() - began > STABLE_SECONDS else failures + 1
             watch.attempt = asyncio.Future()
             await asyncio.sleep(back_off(failures))
 
-    async def _subscribe(self, watch: _Watch, upstream: Upstream) -> None:
-        field, value = watch.topic[1:]
+    async def _subscribe(self, watch: _Watch) -> None:
+        backend, field, value = watch.topic
+        upstream = self._runtime.upstreams.get(backend)
+        if upstream is None:
+            return
+
+        async def prepare() -> Call:
+            newest = next(reversed(watch.watchers)).request
+            wanted = {"notifications": {field: [value]} if field else {}}
+            call = await upstream.prepare(newest, watch.owner, LISTEN, wanted)
+            call.capabilities, call.notify = (
+                {"extensions": object_at(newest.capabilities, "extensions")},
+                notify,
+            )
+            return call
 
         def notify(message: Json) -> bool:
             if message["method"] != ACKNOWLEDGED:
                 for watcher in list(watch.watchers):
                     watcher.deliver(message, call)
-            elif not field or object_at(message["params"], "notifications").get(field):
+            elif not field:
+                watch.conclude(None)
+                _report_return(upstream, watch)
+            elif object_at(message["params"], "notifications").get(field):
                 watch.conclude(None)
             else:
                 watch.conclude(Failure("not_subscribed", "The backend does not offer this subscription."))
             return True
 
-        newest = next(reversed(watch.watchers)).request
-        call = await upstream.prepare(
-            newest, watch.owner, LISTEN, {"notifications": {field: [value]} if field else {}}
-        )
-        call.capabilities, call.notify = {"extensions": object_at(newest.capabilities, "extensions")}, notify
+        await upstream.backend.learn_era(await prepare())
+        # After a reload, or once the era is known, those who shared an instance may no longer do so.
+        for watcher in [watcher for watcher in watch.watchers if self._owner(watcher) != watch.owner]:
+            self.leave(watcher)
+            self.join(watcher).add_done_callback(lambda attempt: watch.conclude(attempt.result()))
+        await asyncio.sleep(0)  # If that was the last of them, this task ends here.
+        call = await prepare()
         await upstream.run(call)
+
+
+def _report_return(upstream: Upstream, watch: _Watch) -> None:
+    """Of a backend that could not be reached, and so was missing from lists."""
+    if any(watcher.unheard for watcher in watch.watchers):
+        for watcher in watch.watchers:
+            watcher.unheard = False
+        for kind in LIST_CHANGES.values():
+            upstream.changed_here(watch.owner, kind)

@@ -121,3 +121,14 @@ async def test_a_task_is_its_users_and_meets_the_tools_policy_and_bounds(backend
     assert "could not be read" in (await legacy.call("begin_task", {"status": status})).failure
     await gateway.reloading(lambda: gateway.write_policy("b", {}))
     assert (await alice.rpc("tasks/get", task)).error["code"] == -32602
+
+
+@pytest.mark.parametrize("backend_era", ["modern", "legacy"])
+async def test_a_listener_who_comes_first_hears_of_an_http_backends_changes(backend, start, backend_era):
+    gateway = await start({"b": await backend(backend_era, "http")})
+    stream = await (await gateway.client()).listen("test://public")
+    assert stream.messages[0]["params"]["notifications"]["resourceSubscriptions"] == ["test://public"]
+    stranger = await gateway.client(user="bob", tenant="globex")
+    await stranger.call("add_tool", {"name": "new"})
+    await stranger.call("update", {"uri": "test://public"})
+    await eventually(lambda: stream.params("notifications/tools/list_changed") and stream.params(UPDATED))
