@@ -168,7 +168,7 @@ def _explain(question: Question, policies: Policies, settings: Settings) -> bool
 
 def _explain_sending(question: Question, outcome: Outcome, policies: Policies) -> bool:
     if outcome.sent != question.arguments:
-        _say(f"  The backend gets: {encode(outcome.sent).decode()}")
+        _say(f"  The backend gets: {encode(outcome.decision.as_shown(outcome.sent or {})).decode()}")
     pinned = [tool.get("name") for tool in policies.pinned_tools(question.backend)]
     if question.kind == "tools" and policies.lock and question.name not in pinned:
         _say(f"But it is withheld: {LOCK_NAME} does not hold it. Run `mcp-gateway pin`.")

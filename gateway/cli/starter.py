@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import yaml
 
 from gateway.cli.live import printable
-from gateway.policy.arguments import declared_arguments
+from gateway.policy.declared import declared_arguments
 from gateway.protocol.messages import Json, object_at
 
 if TYPE_CHECKING:

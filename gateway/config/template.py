@@ -54,6 +54,11 @@ class Template(msgspec.Struct, frozen=True):
         names = {part.kind for part in parts} & {"tenant", "user", "data"}
         return cls(tuple(parts), frozenset(names).union(*(part.path.names for part in parts if part.path)))
 
+    @property
+    def is_private(self) -> bool:
+        """Whether it holds text from the gateway's host, which a caller may not know."""
+        return any(part.kind in ("outside", "file", "data") for part in self.parts)
+
     def render(self, caller: Principal | None = None, data: str = "") -> str:
         return "".join(self.pieces(caller, data))
 

@@ -33,7 +33,8 @@ async def call(runtime: Runtime, request: Request) -> Json:
     params = checked_params(runtime, request, target)
     state = await open_state(runtime, request, target) if "requestState" in request.params else _FRESH
     if state.confirming or (target.decision.grant.confirm and not state.approved):
-        if asking := await confirm(runtime, request, target, state, params.get("arguments", {})):
+        shown = target.decision.as_shown(params.get("arguments", {}))
+        if asking := await confirm(runtime, request, target, state, shown):
             return signed(asking)
         state = State(approved=True)
         params.pop("inputResponses", None)

@@ -7,6 +7,7 @@ from gateway.pipeline.request import Request
 from gateway.pipeline.routing import Target
 from gateway.pipeline.runtime import Runtime
 from gateway.policy.bounds import bound_error, bound_notification, bound_result
+from gateway.policy.redaction import redactor
 from gateway.protocol import errors, questions
 from gateway.protocol.errors import Failure, Refusal, RpcError, missing_capability
 from gateway.protocol.messages import SERVER_INFO, Json, encode, object_at
@@ -32,6 +33,9 @@ class Output:
         self._request = request
         self._target = target
         self._redactor = target.upstream.redactor(request.caller, call.credentials, grant.redact)
+        if target.decision.private:
+            secrets = self._redactor.given | target.decision.secrets_set(request.caller)
+            self._redactor = redactor(secrets, grant.redact)
         self.limit = grant.output_size or request.limits.output_size
 
     def notify(self, message: Json) -> bool:

@@ -67,9 +67,7 @@ def checked_params(runtime: Runtime, request: Request, target: Target) -> Json:
     if item.mirrors and request.check_mirrors:
         request.check_mirrors(item.mirrors, arguments)
     if decision.grant.audit:
-        request.record.arguments = {
-            name: _audited(arguments[name]) for name in decision.grant.audit if name in arguments
-        }
+        request.record.arguments = _audited(arguments, decision.grant.audit)
     arguments = decision.checked_arguments(
         arguments, request.caller, data_of(runtime, request, target), item.definition
     )
@@ -77,6 +75,8 @@ def checked_params(runtime: Runtime, request: Request, target: Target) -> Json:
         raise Failure(
             "invalid_arguments", f"The arguments do not fit the tool's schema: {problem}", code=INVALID_PARAMS
         )
+    if decision.grant.audit:
+        request.record.arguments = _audited(decision.as_shown(arguments), decision.grant.audit)
     params["name"], params["arguments"] = item.name, arguments
     return params
 
@@ -89,7 +89,11 @@ def data_of(runtime: Runtime, request: Request, target: Target) -> str:
     )
 
 
-def _audited(value: object) -> object:
+def _audited(arguments: Json, names: tuple[str, ...]) -> Json:
+    return {name: _shortened(arguments[name]) for name in names if name in arguments}
+
+
+def _shortened(value: object) -> object:
     encoded = encode(value)
     return (
         value

@@ -1,4 +1,4 @@
-"""Applies argument rules to a call, and to the definition that is listed."""
+"""Applies argument rules to a call."""
 
 import os
 from typing import Any
@@ -12,7 +12,7 @@ from gateway.policy.hosts import check_url
 from gateway.policy.paths import checked_path
 from gateway.policy.rules import Rule
 from gateway.protocol.errors import INVALID_PARAMS, Failure
-from gateway.protocol.messages import Json, object_at
+from gateway.protocol.messages import Json
 
 MAX_PLACES = 500
 """Paths and URLs in one call: each path costs system calls."""
@@ -77,7 +77,7 @@ class Check:
             if rule.items and type(value) is list:
                 value = [self._value(rule.items, item, f"{label}[{n}]") for n, item in enumerate(value)]
             if rule.schema and (problem := rule.schema.problem(value)):
-                raise ValueError(f"is not allowed: {problem}")
+                raise ValueError("is not allowed" if rule.quotes_private else f"is not allowed: {problem}")
         except MissingSecret:
             raise _refusal(rule, label, "has no allowed value for you") from None
         except ValueError as problem:
@@ -97,64 +97,6 @@ class Check:
         roots = [root.render(self._caller, self._data) for root in rule.under]
         exceptions = [pattern.render(self._caller, self._data) for pattern in rule.except_]
         return checked_path(value, roots, exceptions, self._local)
-
-
-def declared_arguments(definition: Json) -> dict[str, Any]:
-    """The arguments of a prompt or a tool, each with its schema."""
-    if "inputSchema" not in definition:
-        listed = definition.get("arguments")
-        names = [item.get("name") for item in listed if type(item) is dict] if type(listed) is list else []
-        return {name: {} for name in names if type(name) is str}
-    root = object_at(definition, "inputSchema")
-    return properties_of(root, root)
-
-
-def properties_of(schema: Any, root: Json) -> dict[str, Any]:
-    return {
-        name: member
-        for branch in branches_of(schema, root)
-        for name, member in object_at(branch, "properties").items()
-    }
-
-
-def branches_of(schema: Any, root: Json) -> list[Json]:
-    """A schema, and those that it brings in by a local `$ref` or a combinator."""
-    found: dict[int, Json] = {}
-    pending = [schema]
-    while pending:
-        branch = pending.pop()
-        if type(branch) is not dict or id(branch) in found:
-            continue
-        found[id(branch)] = branch
-        for key in ("allOf", "anyOf", "oneOf"):
-            if type(branch.get(key)) is list:
-                pending += branch[key]
-        if type(reference := branch.get("$ref")) is str and reference.startswith("#"):
-            target = root
-            for step in reference.split("/")[1:]:
-                target = object_at(target, step)
-            pending.append(target)
-    return list(found.values())
-
-
-def hide_fixed(rules: dict[str, Rule], schema: Any, root: Json) -> None:
-    """Takes what `set` fixes out of a schema, in place."""
-    for branch in branches_of(schema, root):
-        members = object_at(branch, "properties")
-        for name, rule in rules.items():
-            if rule.set:
-                members.pop(name, None)
-                if type(branch.get("required")) is list:
-                    branch["required"] = [key for key in branch["required"] if key != name]
-            else:
-                _hide_within(rule, members.get(name), root)
-
-
-def _hide_within(rule: Rule, schema: Any, root: Json) -> None:
-    hide_fixed(rule.properties or {}, schema, root)
-    if rule.items:
-        for branch in branches_of(schema, root):
-            _hide_within(rule.items, branch.get("items"), root)
 
 
 def _same(first: Any, second: Any) -> bool:

@@ -1,6 +1,7 @@
 """Grants, and what one of them decides for a caller."""
 
 import copy
+from contextlib import suppress
 from typing import Literal
 
 import msgspec
@@ -8,10 +9,14 @@ import msgspec
 from gateway.base.principal import Principal
 from gateway.config.issuers import Scope
 from gateway.config.reader import KeyProblem, Section, Where
+from gateway.config.template import MissingSecret, Template
 from gateway.config.units import Duration, Rate, Size
-from gateway.policy.arguments import Check, declared_arguments, fold, hide_fixed
+from gateway.policy.arguments import Check, fold
 from gateway.policy.bounds import MIN_OUTPUT_SIZE
+from gateway.policy.declared import declared_arguments
 from gateway.policy.detectors import Detector
+from gateway.policy.fixed import hide_fixed, masked
+from gateway.policy.given_secrets import secrets_in
 from gateway.policy.paths import MAX_PATH_LENGTH, climbs, loosely
 from gateway.policy.rules import Rule
 from gateway.protocol.errors import Failure
@@ -71,6 +76,8 @@ class Decision(msgspec.Struct, frozen=True, kw_only=True):
     local: bool = False
     needs_data: bool = False
     sets: bool = False
+    private: tuple[tuple[str, Template], ...] = ()
+    """What `set` takes from the gateway's host, by the key that it is sent under."""
     is_template: bool = False
 
     def checked_arguments(
@@ -84,6 +91,17 @@ class Decision(msgspec.Struct, frozen=True, kw_only=True):
         if not self.shared_rules and not self.grant.arguments:
             return arguments
         return self._checked(arguments, Check(caller, data, self.local), definition)
+
+    def as_shown(self, sent: Json) -> Json:
+        """Checked arguments, for a user or a log."""
+        return masked(self.shared_rules, masked(self.grant.arguments, sent)) if self.private else sent
+
+    def secrets_set(self, caller: Principal) -> frozenset[str]:
+        found: frozenset[str] = frozenset()
+        for name, template in self.private:
+            with suppress(MissingSecret):
+                found |= secrets_in(name, template, caller)
+        return found
 
     def as_listed(self, definition: Json) -> Json:
         if not self.sets:

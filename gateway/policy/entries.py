@@ -11,6 +11,7 @@ from gateway.config.template import Template, templates_in
 from gateway.policy.arguments import cite
 from gateway.policy.decision import Decision, Grant
 from gateway.policy.document import Kind, Verdict
+from gateway.policy.fixed import private_values
 from gateway.policy.rules import Rule
 
 _PLAIN = Grant()
@@ -53,6 +54,7 @@ class Context(NamedTuple):
             local=self.local,
             needs_data=any("data" in template.names for template in templates_in(every)),
             sets=any(map(_hides, every)),
+            private=tuple(private_values("", [self.rules, rules])),
         )
 
 

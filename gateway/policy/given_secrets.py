@@ -9,6 +9,7 @@ from urllib.parse import unquote, urlsplit
 
 from gateway.base.principal import Principal
 from gateway.config.backends import BackendSettings
+from gateway.config.template import Template
 from gateway.policy.detectors import Detector, compiled
 
 BESIDE = "\0"
@@ -39,22 +40,26 @@ _KNOWN_FORMS = tuple(map(Detector.parse, ("api_key", "jwt")))
 
 def secrets_of(backend: BackendSettings, caller: Principal, credentials: dict[str, str]) -> frozenset[str]:
     """What the gateway gave this backend for this caller. Raises MissingSecret as a template does."""
-    found = [secret for name, value in credentials.items() for secret in _forms(name, value, certain=True)]
+    found = {secret for name, value in credentials.items() for secret in _forms(name, value, certain=True)}
     options = [str(arg) if re.fullmatch(r"--?[\w-]+", str(arg)) else "" for arg in backend.args]
     named = [*zip(["", *options], backend.args, strict=False), *backend.env.items(), *backend.headers.items()]
-    claims = set()
-    for name, template in [*named, ("url", backend.url)] if backend.url else named:
-        pieces = template.pieces(caller, "/data")
-        value = "".join(pieces)
-        found += (*_named(name, value), *_inside(value))
-        if value.startswith(("http://", "https://")) and (template is backend.url or "hook" in name.lower()):
-            found += filter(_RANDOM.fullmatch, urlsplit(value).path.split("/"))
-        for part, piece in zip(template.parts, pieces, strict=True):
-            if part.kind in ("tenant", "user"):
-                claims.add(piece)
-            elif part.kind != "text":
-                found += _named(name, piece)
-    return frozenset(found) - claims
+    if backend.url:
+        found |= secrets_in("url", backend.url, caller, is_endpoint=True)
+    return frozenset(found).union(*(secrets_in(name, template, caller) for name, template in named))
+
+
+def secrets_in(name: str, template: Template, caller: Principal, *, is_endpoint: bool = False) -> set[str]:
+    pieces = template.pieces(caller, "/data")
+    value = "".join(pieces)
+    found, claims = {*_named(name, value), *_inside(value)}, set()
+    if value.startswith(("http://", "https://")) and (is_endpoint or "hook" in name.lower()):
+        found.update(filter(_RANDOM.fullmatch, urlsplit(value).path.split("/")))
+    for part, piece in zip(template.parts, pieces, strict=True):
+        if part.kind in ("tenant", "user"):
+            claims.add(piece)
+        elif part.kind != "text":
+            found.update(_named(name, piece))
+    return found - claims
 
 
 def names_a_secret(name: str) -> bool:

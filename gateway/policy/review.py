@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from gateway.config.reader import Where
 from gateway.config.settings import Settings
 from gateway.policy import patterns
-from gateway.policy.arguments import branches_of, declared_arguments, properties_of
+from gateway.policy.declared import branches_of, declared_arguments, properties_of
 from gateway.policy.document import Kind
 from gateway.policy.entries import Entry
 from gateway.policy.policies import Policy

@@ -9,7 +9,7 @@ from msgspec import field
 from gateway.config.reader import KeyProblem, Section, Where, keys_of
 from gateway.config.template import JsonTemplate, Template, templates_in
 from gateway.policy.hosts import check_entry
-from gateway.protocol.messages import Json
+from gateway.protocol.messages import Json, without
 from gateway.protocol.schemas import Schema, compile_schema
 
 _KEYWORDS_BY_TYPE = {
@@ -150,6 +150,12 @@ class Rule(Keywords, frozen=True, kw_only=True, dict=True):
     @functools.cached_property
     def sets(self) -> bool:
         return bool(self.set) or any(child.sets for child in (self.properties or {}).values())
+
+    @property
+    def quotes_private(self) -> bool:
+        """Whether the validator's explanation could give away a `${VAR}` in an `enum` or a `const`."""
+        own = without(self.given(), "properties", "items")
+        return any(template.is_private for template in templates_in(own))
 
     @functools.cached_property
     def schema(self) -> Schema | None:

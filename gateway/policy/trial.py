@@ -71,7 +71,8 @@ def failure_of(case: Case, question: Question, outcome: Outcome, settings: Setti
     data = str(data_folder(settings, question.backend, question.caller))
     wanted = {name: value.render(question.caller, data) for name, value in (case.sends or {}).items()}
     if case.sends is not None and outcome.sent != wanted:
-        return f"expected to send {encode(wanted).decode()}, sends {encode(outcome.sent).decode()}"
+        expected, sent = (encode(outcome.decision.as_shown(each or {})) for each in (wanted, outcome.sent))
+        return f"expected to send {expected.decode()}, sends {sent.decode()}"
     return None
 
 

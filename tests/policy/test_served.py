@@ -5,6 +5,7 @@ import itertools
 import json
 import random
 
+from gateway.policy.redaction import MARK
 from tests.policy.helpers import ROOT, Listing, tool
 
 SERVERS = ROOT / "tests/node/node_modules/@modelcontextprotocol"
@@ -189,3 +190,46 @@ async def test_the_memory_example_against_the_real_server(start):
         assert json.loads(graph["contents"][0]["text"])["entities"] == left
     checked = await asyncio.to_thread(gateway.run, "check", "--live", "--strict")
     assert checked.returncode == 0, checked.stdout
+
+
+PRIVATE = """
+arguments:
+  api_key: {set: "${GIVEN}"}
+tools:
+  echo:
+    confirm: true
+    audit: [api_key, account, path, rows]
+    arguments:
+      account: {set: "{tenant}"}
+      path: {under: /srv}
+      region: {set: "${REGION}"}
+      rows: {items: {properties: {headers: {set: {Authorization: "Bearer ${file:../{tenant}.txt}"}}}}}
+      code: {anyOf: [{enum: ["${GIVEN}"]}, {const: "${GIVEN}"}]}
+      word: {enum: ["${GIVEN}"]}
+tests:
+  - {tool: echo, arguments: {path: /srv}, expect: confirm, sends: {api_key: "${GIVEN}"}}
+"""
+
+
+async def test_what_a_rule_takes_from_the_host_reaches_the_backend_alone(backend, start, era):
+    server = await backend()
+    gateway = await start({"b": server}, {"b": PRIVATE}, env={"GIVEN": "Zq81hT4xw0", "REGION": "europe"})
+    (gateway.folder / "acme.txt").write_text("Zq81-of-acme")
+    client = await gateway.client(era, capabilities={"elicitation": {"form": {}}})
+    client.answerer = lambda _: {"action": "accept", "content": {}}
+    given = {"api_key": "mine", "account": "globex", "path": "/srv/a/../b", "rows": [{"n": 1}]}
+    echoed = (await client.call("echo", given)).value
+    sent = server.seen("tools/call")[0]["params"]["arguments"]
+    assert sent["api_key"] == "Zq81hT4xw0" and "Bearer Zq81-of-acme" in json.dumps(sent["rows"])
+    assert (echoed["api_key"], echoed["region"]) == (MARK, "europe")
+
+    shown = {"api_key": MARK, "account": "acme", "path": "/srv/b", "rows": [{"n": 1, "headers": MARK}]}
+    asked = client.questions[0]["params"]["message"]
+    assert json.loads(asked.partition("Arguments:")[2]) == shown | {"region": MARK}
+    assert (await gateway.audited(tool="echo", outcome="ok"))["arguments"] == shown
+
+    told = [(await client.call("echo", given | {name: "x"})).failure for name in ("code", "word")]
+    for command in (["check"], ["explain", "--tool", "echo", "--arguments", '{"path": "/srv"}']):
+        told.append((await asyncio.to_thread(gateway.run, *command)).stdout)
+        assert f'"api_key":"{MARK}"' in told[-1]
+    assert "Zq81" not in json.dumps([echoed, told, gateway.audit_lines(), gateway.log])
