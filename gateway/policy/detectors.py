@@ -101,6 +101,8 @@ def any_of(detectors: tuple[Detector, ...]) -> Callable[[bytes], bool]:
     """Whether any of them could find something in a text."""
     if not detectors:
         return lambda data: False
+    if any(r"\Q" in each.pattern for each in detectors):  # It may quote the patterns that follow.
+        return lambda data: True
     try:
         search = compiled("|".join(f"(?:{each.pattern})" for each in detectors), groups=False).search
     except re2.error:  # Patterns that are valid alone may be too large together.

@@ -189,6 +189,7 @@ def test_a_number_is_found_among_other_numbers():
 def test_an_operators_pattern():
     redact = detecting(r"/(?i)\b(emp)-\d+/")
     assert redact.text(r'EMP-12 temp-1 "a\nemp-3"') == rf'{MARK} temp-1 "a\n{MARK}"'
+    assert detecting(r"/\Qa.b/", r"/\Qc.d\E/").text("a.b c.d") == f"{MARK} {MARK}"
     assert len({Detector.parse("/a/"), Detector.parse("/a/"), Detector.parse("email")}) == 2
 
 
