@@ -154,6 +154,8 @@ class _Reader:
                 raise ValueError("has no value")
             node = _empty(kind, node)
         if kind is SequenceNode and isinstance(node, ScalarNode):
+            if ", " in node.value and not node.style:
+                raise ValueError("write several values as [a, b], or put one that has a comma in quotes")
             return origin([self.read(node, arguments[0], key)])
         if not isinstance(node, kind):
             hint = "; put a value that starts with { or [ in quotes" if kind is ScalarNode else ""

@@ -1,5 +1,6 @@
 """Values with `${VAR}`, `${file:PATH}`, `{tenant}`, `{user}` and `{data}` in them."""
 
+import difflib
 import itertools
 import os
 import re
@@ -16,6 +17,7 @@ SECRET_FILE_SECONDS = 2
 
 _REFERENCE = re.compile(r"\$\$\{|\$\{((?:[^{}]|\{\w+\})*)\}|\{(tenant|user|data)\}|\$\{")
 _VARIABLE = re.compile(r"(?:env:)?([A-Za-z_]\w*)(?::-(.*))?", re.DOTALL)
+_BRACED = re.compile(r"(?:^|/)(\{+ *([\w.-]+) *\}+)")
 _UNSAFE = re.compile(r"^[.-]|[^A-Za-z0-9_.@-]")
 _FIXED = ("text", "outside")
 _secret_files: Cache[str, str] = Cache(20_000)
@@ -42,6 +44,7 @@ class Template(msgspec.Struct, frozen=True):
     @classmethod
     def parse(cls, text: str, folder: Path = Path()) -> "Template":
         """What comes from the environment or a file is never searched for further references."""
+        _check_spelling(text)
         parts: list[Part] = []
         end = 0
         for match in _REFERENCE.finditer(text):
@@ -127,6 +130,16 @@ def escape_claim(claim: str, separator: str = "") -> str:
 
 def _escape(match: re.Match[str]) -> str:
     return "".join(f"~{byte:02X}" for byte in match[0].encode(errors="surrogatepass"))
+
+
+def _check_spelling(text: str) -> None:
+    """Taken as text, `/srv/{tenant_id}` would be one folder for all tenants."""
+    for braced, word in _BRACED.findall(text):
+        stem = re.sub(r"[_.-]?(id|name|dir)$", "", word.lower())
+        for name in ("tenant", "user", "data"):
+            alike = stem == name or (name == "tenant" and difflib.get_close_matches(stem, [name], 1, 0.8))
+            if alike and not braced.startswith(f"{{{name}}}"):
+                raise ValueError(f"{braced} would be the same text for everyone; did you mean {{{name}}}?")
 
 
 def _part(match: re.Match[str], folder: Path) -> Part:

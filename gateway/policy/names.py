@@ -17,6 +17,8 @@ class NameTable:
         self.entries = [
             Entry(key.value, key.where, item, kind, context, base) for key, item in written.items()
         ]
+        # `a, b: deny` and `"^(a|b)": deny` would deny nothing. A prompt's name may be a phrase.
+        self._foreign = set("?[|^," if kind == "tools" else "?[|^")
         self._exact = {entry.key: entry for entry in self.entries if "*" not in entry.key}
         self._patterns: list[tuple[Callable[[str], bool], Entry]] = []
         self._matched: dict[str, Entry | None] = {}
@@ -39,8 +41,8 @@ class NameTable:
         return self._matched[name]
 
     def _add(self, entry: Entry) -> None:
-        if "?" in entry.key or "[" in entry.key:
-            raise ValueError("is not a name or a pattern: the only wildcard is *")
+        if not self._foreign.isdisjoint(entry.key):
+            raise ValueError("is not one name or pattern: the only wildcard is *")
         if "*" in entry.key:
             pattern = patterns.parse(entry.key)
             if not entry.denies and (earlier := self._first_match(patterns.sample(pattern))):

@@ -41,6 +41,9 @@ def review(policy: Policy, settings: Settings) -> Iterator[Finding]:
             for key in ("groups", "tenants", "users", "clients"):
                 if getattr(grant, key) == frozenset():
                     yield Finding("error", grant.where, f"{entry.key}: `{key}` is empty, so this fits nobody")
+                elif "*" in (getattr(grant, key) or ()):
+                    text = f"* is no wildcard in `{key}`; if everyone is meant, leave the key out"
+                    yield Finding("error", grant.where, f"{entry.key}: {text}")
             for tenant in sorted((grant.tenants or frozenset()) - tenants) if tenants else ():
                 yield Finding(
                     "error", grant.where, f"{entry.key}: no issuer speaks for the tenant {tenant!r}"

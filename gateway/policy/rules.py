@@ -1,6 +1,7 @@
 """The rule for one argument, as a policy file spells it."""
 
 import functools
+import os
 from typing import Any, Literal
 
 import msgspec
@@ -128,6 +129,9 @@ class Rule(Keywords, frozen=True, kw_only=True, dict=True):
         for pattern in self.except_:
             if not pattern.parts or any(mark in str(pattern) for mark in "?[!,"):
                 raise KeyProblem("except", f"{str(pattern)!r} is not a pattern; the wildcards are * and **")
+            if not any(_may_lie_within(pattern, root) for root in self.under or ()):
+                hint = "give a name for any depth, or a whole path that begins as `under` does"
+                raise KeyProblem("except", f"{str(pattern)!r} can never apply: {hint}")
         for entry in self.hosts or ():
             check_entry(entry)
         _ = self.schema
@@ -170,6 +174,27 @@ class Rule(Keywords, frozen=True, kw_only=True, dict=True):
         for pattern in compiled.unchecked:
             raise ValueError(f"the pattern {pattern!r} is too large, or cannot be matched in linear time")
         return compiled
+
+
+def _may_lie_within(pattern: Template, root: Template) -> bool:
+    """`/secrets` under `/srv`, as .gitignore would have it, and `~/.ssh` would keep nothing out."""
+    start, folder = (_fixed_start(template) for template in (pattern, root))
+    if start.startswith("~/") or ".." in str(pattern).split("/"):
+        return False
+    if not (start.startswith("/") and folder):
+        return True
+    starts, folders = (
+        {read(text).casefold().rstrip("/") + "/" for read in (os.path.normpath, os.path.realpath)}
+        for text in (start, folder)
+    )
+    return any(a.startswith(b) or b.startswith(a) for a in starts for b in folders)
+
+
+def _fixed_start(template: Template) -> str:
+    """Its whole segments before the first wildcard or claim."""
+    text = "".join(part.text if part.kind in ("text", "outside") else "*" for part in template.parts)
+    start = (text + "/").partition("*")[0]
+    return start[: start.rfind("/") + 1]
 
 
 def _as_json(value: Any) -> Any:

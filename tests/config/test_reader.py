@@ -74,6 +74,7 @@ LAUGHS = (
         ("words: [@scope/name]", "in quotes"),
         ("text: {tenant}", "in quotes"),
         ("words: [/a/{tenant}]", "in quotes"),
+        ("words: admins, editors", ":1: words: write several values as [a, b]"),
         ("text:", ":1: text: has no value"),
         ("flag: maybe", "neither true nor false"),
         ("count: 1.5", "not a whole number"),

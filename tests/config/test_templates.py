@@ -16,6 +16,7 @@ ANN = Principal(tenant="acme", user="ann@example.com")
         ("${SET}/${env:SET}", "${EMPTY}{user}/${EMPTY}{user}"),
         ("${UNSET:-a b}${EMPTY:-c}${EMPTY}", "a bc"),
         ("$${SET} $SET {other} {}", "${SET} $SET {other} {}"),
+        ("/logs/{date}/(uid={username})", "/logs/{date}/(uid={username})"),
         ("{data}/{tenant}/{user}", "/data/acme/ann@example.com"),
     ],
 )
@@ -37,6 +38,8 @@ def test_references_expand_once(monkeypatch, text, rendered):
         ("{tenant}${EMPTY}{user}", "separator"),
         ("${UNSET:-/srv/{tenant}}", "default"),
         ("/srv/${ROOT", "is not ${VAR}"),
+        *((f"/srv/{slip}/a", "mean {tenant}") for slip in ("{tenat}", "{tenant_id}", "{{tenant}}")),
+        *((slip, "mean {user}") for slip in ("{User}", "{ user }", "${file:/secrets/{username}}")),
     ],
 )
 def test_bad_references(monkeypatch, text, cause):

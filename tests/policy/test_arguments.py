@@ -153,6 +153,12 @@ def test_no_generated_path_escapes_by_a_symlink(linked, segments):
         assert real.startswith(f"{base}/real/") and "/.git/" not in real
 
 
+@pytest.mark.parametrize("text", ["/srv/acme/hr", "/srv/*/hr", "/**/hr", "/srv/{tenant}/hr", "/SRV/a*/hr/"])
+def test_an_exception_may_be_spelt_from_the_root(tmp_path, text):
+    decision = decision_for(tmp_path, f"{{under: [/other, '/srv/{{tenant}}'], except: '{text}'}}")
+    assert sent(decision, "/srv/acme/a") and sent(decision, "/srv/acme/hr/a") is None
+
+
 def test_data_stands_for_the_instances_folder(tmp_path):
     decision = decision_for(tmp_path, "{under: '{data}/notes'}", backend=LOCAL)
     assert decision.needs_data and not decision_for(tmp_path, "{under: /a}").needs_data
@@ -377,6 +383,10 @@ def test_the_work_of_one_call_is_bounded(tmp_path, under):
         ("{under: '/a/*'}", "with no *"),
         ("{except: [a]}", "needs `under`"),
         ("{under: /a, except: ['*.{pem,key}']}", "the wildcards are"),
+        *(
+            (f"{{under: /a, except: '{text}'}}", "can never apply")
+            for text in ("/b", "/ab/*", "~/.b", "../b")
+        ),
         ("{hosts: ['https://a.test/docs']}", "is not a host"),
         ("{hosts: ['*a.test']}", "is not a host"),
         ("{maximun: 1}", "did you mean 'maximum'"),

@@ -54,7 +54,7 @@ def test_check_names_each_failed_test_and_the_rule_behind_it(tmp_path):
 
 def test_check_reports_what_can_never_apply(tmp_path):
     backends = {"b": REMOTE, "files": REMOTE, "off": REMOTE | {"disabled": True}}
-    policy = "tools:\n  a: {tenants: [initech]}\n  b: {groups: []}"
+    policy = "tools:\n  a: {tenants: [initech]}\n  b: {groups: []}\n  c: {users: '*', tenants: acme}"
     config = write(tmp_path, policy, config={"backends": backends, "issuers": TWO_ISSUERS}, fils="", off="")
     result = run("check", config)
     for expected in (
@@ -63,6 +63,7 @@ def test_check_reports_what_can_never_apply(tmp_path):
         "warning: no file is for 'files'",
         "b.yaml:2: error: a: no issuer speaks for the tenant 'initech'",
         "b.yaml:3: error: b: `groups` is empty",
+        "b.yaml:4: error: c: * is no wildcard in `users`",
     ):
         assert expected in result.output
     assert result.exit_code == 1

@@ -127,6 +127,8 @@ def test_unknown_groups_never_fall_through_to_a_later_grant(tmp_path):
         ("tools:\n  a: {scopes: x y}", 2, "not one scope"),
         ("tools:\n  a: {step_up: true}", 2, "needs `scopes`"),
         ("tools:\n  'a?': deny", 2, "the only wildcard is *"),
+        ("tools:\n  a, b: deny", 2, "not one name"),
+        ("tools:\n  '^(a|b)': deny", 2, "not one name"),
         ("tools:\n  *: allow", 2, "in quotes"),
         ("tools: [a, b]", 1, "expected keys and values"),
         ("tools:\n  a: {redact: [emial]}", 2, "did you mean 'email'"),
