@@ -47,7 +47,7 @@ class Arguments:
         self.cwd = backend.cwd or folder
         self.read = [name_path(folder, template, caller, data) for template in sandbox.read]
         self.write = [name_path(folder, template, caller, data) for template in sandbox.write]
-        self.words = [_marked(template, caller, data) for template in backend.args]
+        self.words = [_marked(at_home(template), caller, data) for template in backend.args]
         """With those of a line that a shell is to run."""
         if any(os.path.basename(word) in SHELLS for word in (backend.command or "", *self.words)):
             lines = (line for option, line in pairwise(self.words) if re.fullmatch("-[a-z]*c", option))
@@ -76,6 +76,14 @@ class Arguments:
 
 def sandbox_of(backend: BackendSettings) -> SandboxSettings:
     return SandboxSettings() if backend.sandbox == "off" else backend.sandbox
+
+
+def at_home(argument: Template) -> Template:
+    """Left to the child, the `~/` of a client's config would be the child's own empty home."""
+    first = argument.parts[0] if argument.parts else Part("text")
+    if not (first.kind == "text" and first.text.startswith("~/")):
+        return argument
+    return replace(argument, parts=(Part("text", os.path.expanduser(first.text)), *argument.parts[1:]))
 
 
 def with_secrets_read(backend: BackendSettings, caller: Principal) -> BackendSettings:

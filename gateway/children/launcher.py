@@ -9,7 +9,7 @@ from pathlib import Path
 from gateway.base.principal import Principal
 from gateway.base.tasks import SingleFlight
 from gateway.children import confine
-from gateway.children.arguments import Arguments, sandbox_of, with_secrets_read
+from gateway.children.arguments import Arguments, at_home, sandbox_of, with_secrets_read
 from gateway.children.folders import data_folder
 from gateway.children.keeper import Plan
 from gateway.children.packages import Package, PackageSource
@@ -67,7 +67,7 @@ class Launcher:
                 # A caller may have chosen their own secret, so it never counts as a path.
                 if all(part.kind != "file" for part in template.parts):
                     draft.add_variables({name: draft.env[name]})
-            argv = [draft.command(), *(argument.render(caller, str(data)) for argument in backend.args)]
+            argv = [draft.command(), *(at_home(each).render(caller, str(data)) for each in backend.args)]
             if package and self._source:
                 argv[: 1 + self._source.length] = package.argv
                 draft.access.own(Path(package.folder), confine.READ)

@@ -139,6 +139,15 @@ async def test_folders_in_args_are_writable_and_files_readable(host, tmp_path):
     assert [await child.read(path) for path in (file, unnamed)] == ["marker", DENIED]
 
 
+async def test_a_folder_in_args_may_be_named_from_the_real_home(host, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    named, other = (put(tmp_path / "home" / name / "f") for name in ("Desktop", "Mail"))
+    child = await host.start(probe("~/Desktop", "~/notes/{user}", ""))
+    assert await child.attempt("sys.argv[1:]") == [str(named.parent), f"{tmp_path}/home/notes/alice", ""]
+    assert [await child.write(path) for path in (named, tmp_path / "home/notes/alice/f")] == ["written"] * 2
+    assert await child.read(other) == DENIED
+
+
 async def test_a_templated_folder_is_made_and_is_its_tenants_alone(host):
     put(host.folder / "files/globex/plan")
     script = put(host.folder / "server.py", PROBE.read_text())
