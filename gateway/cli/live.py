@@ -1,7 +1,10 @@
 """What the commands that ask live backends share."""
 
 import asyncio
+import logging
+from collections import defaultdict, deque
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeAlias
 
 import click
@@ -16,6 +19,9 @@ if TYPE_CHECKING:
 
 Surveys: TypeAlias = "dict[str, Survey | RpcError]"
 
+SHOWN_LINES = 20
+"""Of the standard error of a child that cannot be asked."""
+
 user_option = click.option(
     "--user", type=Name.parse, metavar="NAME", default="operator", help="The user to ask the backends as."
 )
@@ -26,7 +32,32 @@ def ask_backends(settings: Settings, tenant: str | None = None, user: str = "ope
     from gateway.pipeline.survey import survey
 
     caller = Principal(tenant=str(tenant or next(_tenants(settings), "default")), user=str(user))
-    return asyncio.run(survey(settings, caller))
+    with _last_words() as said:
+        surveys = asyncio.run(survey(settings, caller))
+    for name, found in surveys.items():
+        for line in dict.fromkeys(said[name]) if isinstance(found, RpcError) else ():
+            click.echo(printable(f"{name} said: {line}"), err=True)
+    return surveys
+
+
+@contextmanager
+def _last_words() -> Iterator[dict[str, deque[str]]]:
+    """Keeps the end of each child's standard error, which `serve` would log."""
+    said: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=SHOWN_LINES))
+
+    def keep(record: logging.LogRecord) -> bool:
+        if record.levelno == logging.INFO and isinstance(record.args, tuple):
+            said[str(record.args[0])].append(str(record.args[-1]))
+        return record.levelno > logging.INFO
+
+    log = logging.getLogger("gateway.backends.stdio")
+    log.setLevel(logging.INFO)
+    log.addFilter(keep)
+    try:
+        yield said
+    finally:
+        log.removeFilter(keep)
+        log.setLevel(logging.NOTSET)
 
 
 def _tenants(settings: Settings) -> Iterator[str]:

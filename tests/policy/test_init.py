@@ -99,6 +99,14 @@ def test_a_backend_that_cannot_be_asked_is_finished_by_a_second_run(tmp_path, li
     assert sorted(os.listdir(tmp_path / "policies")) == ["later.yaml", "now.yaml"]
 
 
+def test_a_child_that_fails_to_start_is_quoted_without_its_secrets(tmp_path):
+    script = 'printf "no \\033[2Jfolder for $API_TOKEN\\n" >&2; exit 1'
+    server = {"command": "sh", "args": ["-c", script], "env": {"API_TOKEN": "Zq81hT4xw0"}}
+    (tmp_path / "mcp.json").write_text(json.dumps({"servers": {"odd": server}}))
+    result = run("init", tmp_path / "gateway.yaml", str(tmp_path / "mcp.json"))
+    assert result.exit_code == 1 and r"odd said: no \x1b[2Jfolder for [redacted]" in result.output
+
+
 @pytest.mark.parametrize("entry", [{"url": "ftp://a"}, {"command": "a", "args": "b"}, {"type": "stdio"}, 1])
 def test_a_bad_entry_is_named_and_nothing_is_written(tmp_path, entry):
     (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"odd": entry}}))
