@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from prometheus_client import Counter
 
-from gateway.auth.errors import ProviderError
+from gateway.auth.errors import InvalidToken, ProviderError
 from gateway.auth.keyring import KeyRing
 from gateway.auth.provider import Provider
 from gateway.auth.signatures import Keys, Unverified, signing_keys
@@ -17,7 +17,7 @@ from gateway.config.issuers import IssuerSettings
 from gateway.protocol.messages import Json
 
 UNKNOWN_KEY_SECONDS = 5
-"""Between two fetches that tokens cause."""
+"""After a fetch that a token caused in vain."""
 RETRY_SECONDS = 15
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,8 @@ class ProviderKeys(KeySet):
         self._settings = settings
         self._provider = provider
         self._fetching: asyncio.Task[None] | None = None
-        self._next_demand = 0.0
+        self._next_demand = {False: 0.0, True: 0.0}
+        """By whether the token's key id is known, so that forged signatures do not hold up a new id."""
         self._problem = ""
 
     async def keep_current(self) -> None:
@@ -76,17 +77,35 @@ class ProviderKeys(KeySet):
             await asyncio.sleep(min(self._settings.key_refresh, RETRY_SECONDS if self._problem else math.inf))
 
     async def verify(self, token: Unverified) -> Json:
-        if not self._has_key(token):
-            now = time.monotonic()
-            if self._fetching or now >= self._next_demand:
-                if not self._fetching:
-                    self._next_demand = now + UNKNOWN_KEY_SECONDS
-                # Others wait for the same fetch, so this request's end must not cancel it.
-                await asyncio.shield(self._refresh())
-            # While the provider is silent, a key that we do not know may be its new one.
-            if not self._has_key(token) and (self._problem or time.monotonic() >= self.trusted_until):
-                raise ProviderError(f"the keys of {self._settings.issuer} are not at hand: {self._problem}")
-        return await super().verify(token)
+        """A token that fails may be signed with a new key, whose id may be new, the old one or none."""
+        is_known, fetches = self._has_key(token), 0
+        while True:
+            try:
+                claims = self._verify_now(token)
+                break
+            except (InvalidToken, ProviderError):
+                # Two, since one that was under way may have been answered before the key was there.
+                if fetches == 2 or (fetches and self._problem) or not self._may_fetch(is_known):
+                    raise
+            # Others wait for the same fetch, so this request's end must not cancel it.
+            await asyncio.shield(self._refresh())
+            fetches += 1
+        if fetches:
+            self._next_demand[is_known] = 0  # Only junk counts against the allowance.
+        return claims
+
+    def _verify_now(self, token: Unverified) -> Json:
+        # While the provider is silent, a key that we do not know may be its new one.
+        if not self._has_key(token) and (self._problem or time.monotonic() >= self.trusted_until):
+            raise ProviderError(f"the keys of {self._settings.issuer} are not at hand: {self._problem}")
+        return token.verify(self._keys)
+
+    def _may_fetch(self, is_known: bool) -> bool:
+        if not self._fetching:
+            if time.monotonic() < self._next_demand[is_known]:
+                return False
+            self._next_demand[is_known] = time.monotonic() + UNKNOWN_KEY_SECONDS
+        return True
 
     def _has_key(self, token: Unverified) -> bool:
         return time.monotonic() < self.trusted_until and bool(token.candidates(self._keys))
@@ -95,10 +114,16 @@ class ProviderKeys(KeySet):
         self._fetching = self._fetching or spawn(self._fetch())
         return self._fetching
 
+    async def _discovered_url(self) -> str:
+        try:
+            return await self._provider.endpoint(self._settings.issuer, "jwks_uri")
+        except ProviderError as error:
+            raise ProviderError(f"{error}; an issuer with no discovery needs `jwks_uri`") from None
+
     async def _fetch(self) -> None:
         settings = self._settings
         try:
-            url = settings.jwks_uri or await self._provider.endpoint(settings.issuer, "jwks_uri")
+            url = settings.jwks_uri or await self._discovered_url()
             jwks = await self._provider.get(url)
             if type(jwks.get("keys")) is not list:
                 raise ProviderError(f"{url} is not a key set")

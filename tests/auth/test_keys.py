@@ -1,4 +1,5 @@
 import asyncio
+import threading
 
 import pytest
 from prometheus_client import REGISTRY
@@ -140,3 +141,49 @@ async def test_a_private_authority_is_trusted_only_when_named(tmp_path, authenti
         issuer.metadata["jwks_uri"] = issuer.metadata["jwks_uri"].replace("https", "http")
         refused = await refusal(await authenticate_with(issuer.entry(ca=authority.ca)), issuer.token())
         assert "names no secure" in refused.detail
+
+
+@pytest.mark.parametrize("kid", [None, "ec"])
+async def test_a_new_key_with_no_id_or_the_old_one_is_fetched_too(issuer, authenticate_with, kid):
+    auth = await authenticate_with(issuer.entry())
+    assert await status(auth, issuer.token()) == 200
+    issuer.keys = [public_jwk("ec-2", kid="ec")]
+    assert await status(auth, issuer.token("ec-2", header={"kid": kid})) == 200
+    assert await status(auth, issuer.token()) == 401
+
+
+async def test_neither_forgeries_nor_a_rotation_hold_up_the_next_key(issuer, authenticate_with, monkeypatch):
+    monkeypatch.setattr(keys, "UNKNOWN_KEY_SECONDS", 600)
+    auth = await authenticate_with(issuer.entry())
+    assert await status(auth, issuer.token()) == 200
+    for _ in range(20):
+        assert await status(auth, issuer.token("ec-2", header={"kid": "ec"})) == 401
+    for kind in ("ec-2", "ec-3"):
+        issuer.keys = [public_jwk(kind)]
+        assert await status(auth, issuer.token(kind)) == 200
+    assert len(issuer.asked("/keys")) <= 4
+
+
+async def test_a_key_that_is_newer_than_the_fetch_under_way(issuer, authenticate_with):
+    usual, answered, delivered = issuer.answer, threading.Event(), threading.Event()
+
+    def late(request):
+        answer = usual(request)
+        answered.set()
+        delivered.wait(10)
+        return answer
+
+    issuer.answer = late
+    auth = await authenticate_with(issuer.entry(jwks_uri=f"{issuer.url}/keys"))
+    await until(answered.is_set)
+    issuer.keys = [public_jwk("ec-2")]
+    waiting = asyncio.create_task(status(auth, issuer.token("ec-2")))
+    await asyncio.sleep(0)
+    delivered.set()
+    assert await waiting == 200
+
+
+async def test_with_no_discovery_the_operator_is_told_what_to_give(issuer, authenticate_with):
+    issuer.metadata_path = None
+    refused = await refusal(await authenticate_with(issuer.entry()), issuer.token())
+    assert refused.status == 503 and "`jwks_uri`" in refused.detail
