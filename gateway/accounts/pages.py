@@ -192,6 +192,9 @@ class Pages:
         connection = Connection(version=1, made=attempt.made, server=server).granted(answer)
         if not connection.access_token:
             raise ProviderError(f"{server.token_endpoint} answered with no usable bearer token")
+        # The backend chose the server and the scopes, and many providers ignore `resource`.
+        if await self._accounts.authenticator.is_ours(connection.access_token, server.issuer):
+            raise ProviderError(f"the token for {name} also opens the gateway: it needs its own audience")
         await self._accounts.connections.update(attempt.key, lambda _: connection)
         return views.connected(name)
 

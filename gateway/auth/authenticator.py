@@ -121,6 +121,13 @@ class Authenticator:
         rules.check_sign_in(claims, caller, client_id, nonce)
         return claims
 
+    async def is_ours(self, token: str, source: str) -> bool:
+        """Whether a token from `source` would pass here. An opaque one is shown to no other issuer."""
+        if parse(token) or (self._introspector and self._introspector.issuer == source):
+            with suppress(InvalidToken):
+                return bool(await self._validate(token))
+        return False
+
     def insufficient_scope(self, caller: Principal, needed: Iterable[str]) -> Refusal:
         return self._resource.insufficient_scope(caller, needed)
 
@@ -140,6 +147,10 @@ class Authenticator:
     async def _admit(self, token: str, digest: bytes) -> tuple[Principal, bool]:
         if not token:
             raise self._resource.no_token()
+        # Or one token, behind ever more spaces, would fill the cache and flood its provider.
+        usual = sha256(f"Bearer {token}".encode()).digest()
+        if (seen := self._seen.get(usual)) and seen[0].expires > time.time():
+            return seen
         try:
             if not self.revocations.known:
                 raise ProviderError("this replica is new, and has not yet learnt from Redis who is revoked")
@@ -156,7 +167,8 @@ class Authenticator:
                 detail=str(error),
             ) from None
         seen = (caller, self._resource.unmet_requirement(caller) is None)
-        self._seen.put(digest, seen, min(seconds, caller.expires - time.time()))
+        for key in {digest, usual}:
+            self._seen.put(key, seen, min(seconds, caller.expires - time.time()))
         return seen
 
     async def _validate(self, token: str) -> tuple[Principal, float]:
@@ -170,9 +182,8 @@ class Authenticator:
             raise InvalidToken("a damaged JWT: cut short, or with a header or claims that cannot be read")
         if self._introspector is None:
             raise InvalidToken("not a JWT, and no issuer has `introspection` for opaque tokens")
-        return await self._introspector.principal(
-            token, _fingerprint(token)
-        ), self._introspector.settings.cache
+        caller = await self._introspector.principal(token, _fingerprint(token))
+        return caller, self._introspector.settings.cache
 
     async def _validate_signed(self, signed: Unverified) -> tuple[Principal, float]:
         signed.check_header()

@@ -29,7 +29,7 @@ class Introspector:
         self, issuer: str, settings: IntrospectionSettings, provider: Provider, rules: ClaimRules
     ) -> None:
         self.settings = settings
-        self._issuer = issuer
+        self.issuer = issuer
         self._provider = provider
         self._rules = rules
         self._flights: SingleFlight[Principal] = SingleFlight()
@@ -50,7 +50,7 @@ class Introspector:
                 await self._slots.acquire()
         except TimeoutError:
             _questions.labels("throttled").inc()
-            raise ProviderError(f"too many tokens are waiting for {self._issuer}") from None
+            raise ProviderError(f"too many tokens are waiting for {self.issuer}") from None
         try:
             self._check_budget(fingerprint)
             return await self._ask_and_remember(token, fingerprint)
@@ -60,7 +60,7 @@ class Introspector:
     def _check_budget(self, fingerprint: str) -> None:
         if time.monotonic() - self._misses[0] < 1 and not self._known.get(fingerprint):
             _questions.labels("throttled").inc()
-            raise ProviderError(f"{self._issuer} was not asked: too many recent questions had no good answer")
+            raise ProviderError(f"{self.issuer} was not asked: too many recent questions had no good answer")
 
     async def _ask_and_remember(self, token: str, fingerprint: str) -> Principal:
         try:
@@ -77,14 +77,14 @@ class Introspector:
         return caller
 
     async def _ask(self, token: str, fingerprint: str) -> Principal:
-        url = self.settings.endpoint or await self._provider.endpoint(self._issuer, "introspection_endpoint")
+        url = self.settings.endpoint or await self._provider.endpoint(self.issuer, "introspection_endpoint")
         claims = await self._provider.post(
             url, self.settings, {"token": token, "token_type_hint": "access_token"}
         )
         if claims.get("active") is not True:
-            raise InvalidToken(f"{self._issuer} says that the token is not active")
-        if claims.get("iss", self._issuer) != self._issuer:
-            raise InvalidToken(f"issuer found: {shown(claims['iss'])}; issuer expected: '{self._issuer}'")
+            raise InvalidToken(f"{self.issuer} says that the token is not active")
+        if claims.get("iss", self.issuer) != self.issuer:
+            raise InvalidToken(f"issuer found: {shown(claims['iss'])}; issuer expected: '{self.issuer}'")
         # Some providers use the token itself as its id, and ids are written to the audit log.
         return self._rules.principal(
             {name: value for name, value in claims.items() if value != token}, fingerprint

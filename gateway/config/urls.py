@@ -32,7 +32,7 @@ class SecureUrl(str):
             raise ValueError(f"{text!r} is not a URL")
         if parts.scheme != "https" and not (parts.scheme == "http" and is_loopback(parts.hostname)):
             raise ValueError(f"{text!r} must be https, or http on loopback")
-        if parts.fragment or parts.username:
+        if parts.fragment or "@" in parts.netloc:
             raise ValueError("this URL may hold no fragment and no user name")
         return cls(text)
 

@@ -19,6 +19,7 @@ from gateway.config.settings import Settings
 from gateway.store.memory import MemoryStore
 from tests.accounts.world import CLIENT, URL, Browser, link_of
 from tests.auth.helpers import Authority
+from tests.auth.issuer import CLIENT as THEIR_CLIENT
 from tests.auth.issuer import Issuer
 
 
@@ -100,6 +101,7 @@ async def test_discovery_with_no_challenge_tries_each_place_in_order(server, tmp
         ("metadata", "code_challenge_methods_supported", ["plain"], "PKCE"),
         ("metadata", "authorization_endpoint", "javascript:alert(1)", "no https URL"),
         ("metadata", "authorization_endpoint", "http://other.test/", "no https URL"),
+        ("metadata", "authorization_endpoint", "http://:trusted.test@127.0.0.1:PORT/", "no https URL"),
         ("metadata", "token_endpoint", "http://localhost:PORT/", "private address"),
         ("metadata", "token_endpoint", "https://[::ffff:127.0.0.1]:PORT/", "private address"),
         ("metadata", "registration_endpoint", "https://2130706433:PORT/", "private address"),
@@ -168,6 +170,25 @@ async def test_a_configured_secret_is_for_the_first_server_named(world, start, s
         server.resource["authorization_servers"] = [other.url]
         assert (await browser.sign_in(await link_of(alice), "alice")).status_code == 502
     assert "`client_id` was used with" in (await gateway.audited(status=502))["detail"]
+
+
+async def test_a_backend_is_not_fetched_a_token_that_opens_the_gateway(world, start, server):
+    """Many providers ignore `resource`, and choose the audience by the scopes that the backend names."""
+    theirs = server.entry(tenant="globex", introspection=THEIR_CLIENT, login=THEIR_CLIENT)
+    issuers = [world.issuers[0] | {"tenant": "acme"}, theirs]
+    backends = {"notes": {"url": f"{server.url}/mcp", "auth": {"type": "oauth", **THEIR_CLIENT}}}
+    gateway = await start(backends, url=URL, issuers=issuers)
+    alice, browser = await world.client(gateway), Browser(gateway)
+    for make, audience, status in (
+        (server.token, URL, 502),
+        (server.opaque_token, URL, 502),
+        (server.token, f"{server.url}/mcp", 200),
+    ):
+        server.grant["access_token"] = make(org="globex", aud=audience)
+        asked = parse_qs(urlsplit(await browser.authorization_url(await link_of(alice))).query)
+        page = await browser.http.get(asked["redirect_uri"][0], params={"code": "c", "state": asked["state"]})
+        assert page.status_code == status
+    assert "opens the gateway" in (await gateway.audited(status=502))["detail"]
 
 
 async def test_which_id_tokens_show_the_user(server, tmp_path):

@@ -93,3 +93,11 @@ async def test_many_real_users_at_once_are_not_taken_for_a_flood(issuer, authent
     auth = await authenticate_with(issuer.entry(introspection=CLIENT))
     tokens = [issuer.opaque_token(sub=f"user-{number}") for number in range(60)]
     assert {*await asyncio.gather(*(status(auth, token) for token in tokens))} == {200}
+
+
+async def test_respelling_the_header_does_not_get_round_the_cache(issuer, authenticate_with):
+    auth = await authenticate_with(issuer.entry(introspection=CLIENT))
+    token = issuer.opaque_token()
+    for spaces in range(1, 30):
+        await auth.authenticate(f"bEarer{' ' * spaces}{token}".encode())
+    assert len(issuer.asked("/introspect")) == 1
