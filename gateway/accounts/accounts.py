@@ -185,7 +185,8 @@ class Accounts:
     async def disconnect(self, name: str, backend: BackendSettings, caller: Principal) -> None:
         dropped: list[Connection | None] = []
         await self.connections.update(Key(caller.tenant, caller.user, name), dropped.append)
-        if (last := dropped[-1]) and last.server.revocation_endpoint:
+        last = dropped[-1]
+        if last and last.server.revocation_endpoint and last.server.url == url_of(backend, caller):
             async with await self.client(backend, last.server.url) as client:
                 await client.give_back(last)
 

@@ -12,7 +12,7 @@ from authlib.oauth2.rfc7636 import create_s256_code_challenge
 
 from gateway.accounts.addresses import Guarded
 from gateway.accounts.records import Client, Connection, Server
-from gateway.auth.errors import ProviderError, error_code, shown
+from gateway.auth.errors import ProviderError, ProviderRefusal, error_code, shown
 from gateway.auth.resource import METADATA_PATH
 from gateway.config.backends import BackendSettings
 from gateway.config.credentials import OAuth
@@ -183,12 +183,19 @@ class BackendClient(AsyncExitStack):
             await self._provider.post(server.revocation_endpoint, self._client(server), {"token": token})
 
     def _client(self, server: Server) -> Client:
-        auth = self._auth
-        assert server.client
-        if server.client.client_id != auth.client_id or server.registration_endpoint:
-            return server.client
-        method = (auth.auth_method or server.client.auth_method) if auth.client_secret else "none"
-        return Client(server.client.client_id, auth.client_secret or "", method)
+        """The configured secret goes to the configured server alone, whatever a connection was made with."""
+        auth, client = self._auth, server.client
+        assert client
+        if server.registration_endpoint or client.auth_method == "none":
+            return client
+        if auth.token_endpoint:
+            same_server = auth.token_endpoint == server.token_endpoint
+        else:
+            same_server = auth.issuer in (None, server.issuer)
+        if client.client_id != auth.client_id or not same_server:
+            raise ProviderRefusal("the config now has another client or server", "invalid_grant")
+        method = (auth.auth_method or client.auth_method) if auth.client_secret else "none"
+        return Client(client.client_id, auth.client_secret or "", method)
 
 
 def _strings(document: Json, name: str) -> list[str]:

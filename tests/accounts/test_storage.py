@@ -67,10 +67,10 @@ async def header(accounts, name="notes", caller=ALICE):
     return (await accounts.headers(name, accounts.settings().backends[name], caller))["Authorization"]
 
 
-async def store_expired(accounts, provider, key=KEY, **fields):
+async def store_expired(accounts, provider, key=KEY, revocation="", **fields):
     endpoints = {"authorization_endpoint": provider.url, "token_endpoint": f"{provider.url}/token"}
     client = Client(CLIENT["client_id"], "", "client_secret_basic")
-    server = Server(url=URL, resource=URL, client=client, **endpoints)
+    server = Server(url=URL, resource=URL, client=client, revocation_endpoint=revocation, **endpoints)
     connection = Connection(version=1, made=1, server=server, **{"refresh_token": "first"} | fields)
     await accounts.connections.update(key, lambda _: connection)
 
@@ -134,6 +134,38 @@ async def test_only_an_ended_grant_ends_a_connection(trusting, provider, answer,
     stored = await trusting().connections.get(KEY)
     assert (stored and (stored.refresh_token, stored.claim)) == (kept and (kept, ""))
     assert "first" not in caught.value.detail
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"client_id": "another"},
+        {"issuer": "https://new.test"},
+        {"authorization_endpoint": "https://new.test/a", "token_endpoint": "https://new.test/t"},
+    ],
+)
+async def test_a_new_registration_leads_back_to_connect_and_is_not_shown_to_the_old_server(
+    configure, process, provider, change
+):
+    accounts = process()
+    await store_expired(accounts, provider)
+    settings = configure(backends={"notes": notes(**CLIENT | change, private_hosts=["127.0.0.1"])})
+    accounts.settings = lambda: settings
+    with pytest.raises(Failure, match="call notes_connect"):
+        await header(accounts)
+    assert provider.requests == []
+
+
+@pytest.mark.parametrize(("url", "told"), [(URL, 1), ("https://new.test/mcp", 0)])
+async def test_only_the_present_backend_s_server_hears_of_a_disconnection(
+    configure, process, provider, url, told
+):
+    accounts = process()
+    await store_expired(accounts, provider, revocation=f"{provider.url}/revoke")
+    settings = configure(backends={"notes": notes(url, **CLIENT, private_hosts=["127.0.0.1"])})
+    await accounts.disconnect("notes", settings.backends["notes"], ALICE)
+    assert len(provider.asked("/revoke")) == told
+    assert await accounts.connections.get(KEY) is None
 
 
 async def test_a_refresh_does_not_undo_a_disconnection(trusting, provider):
