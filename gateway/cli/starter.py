@@ -39,16 +39,15 @@ _COMMENT_WIDTH = 104
 
 
 def config_text(backends: Json) -> str:
-    return _CONFIG + _dumped({"backends": backends})
+    return _CONFIG + yaml.safe_dump({"backends": backends}, sort_keys=False, allow_unicode=True, width=2**16)
 
 
 def policy_text(backend: str, found: "Survey") -> str:
     lines = [_POLICY.format(backend=json.dumps(backend.replace("${", "$${"), ensure_ascii=False))]
     for kind, definitions in {"tools": found.tools, "prompts": found.prompts}.items():
         unique = {definition["name"]: definition for definition in definitions}
-        lines += [f"{kind}:", *(line for item in unique.values() for line in _entry(item, kind)), ""] * bool(
-            unique
-        )
+        if unique:
+            lines += [f"{kind}:", *(line for item in unique.values() for line in _entry(item, kind)), ""]
     uris = [str(resource.get("uri")) for resource in found.resources]
     uris += [re.sub(r"(\{[^{}]*\})+", "*", str(template.get("uriTemplate"))) for template in found.templates]
     if uris:
@@ -92,7 +91,3 @@ def _entry(definition: Json, kind: str) -> Iterator[str]:
 def _comment(text: str) -> str:
     text = printable(text[: _COMMENT_WIDTH + 1])
     return f"  # {text if len(text) <= _COMMENT_WIDTH else text[: _COMMENT_WIDTH - 3] + '...'}"
-
-
-def _dumped(value: Json) -> str:
-    return yaml.safe_dump(value, sort_keys=False, allow_unicode=True, width=2**16)

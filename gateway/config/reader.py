@@ -26,6 +26,7 @@ import msgspec
 import yaml
 from yaml import MappingNode, Node, ScalarNode, SequenceNode
 
+from gateway.config.slips import pasted_problem, syntax_hint
 from gateway.config.template import JsonTemplate, Template
 
 T = TypeVar("T")
@@ -35,11 +36,6 @@ MAX_NODES = 500_000
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_SYNTAX_HINTS = {
-    "cannot start any token": "indent with spaces, not tabs, and put a value that starts with @ in quotes",
-    "alias": "put a value that starts with * in quotes",
-    "parsing a flow": "close each bracket, and put a value with { or [ in it in quotes",
-}
 _NODE_NAMES = {ScalarNode: "a single value", SequenceNode: "a list", MappingNode: "keys and values"}
 
 
@@ -92,22 +88,13 @@ def read_text(text: bytes | str, path: Path, wanted: type[T]) -> T:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         problem = ", ".join(filter(None, (error.context, error.problem)))
-        hint = _syntax_hint(problem, text.encode() if isinstance(text, str) else text)
+        hint = syntax_hint(problem, text.encode() if isinstance(text, str) else text)
         raise ConfigError(Where(str(path), mark.line + 1 if mark else 1), problem + hint) from None
     except yaml.reader.ReaderError as error:
         raise ConfigError(path, f"is not UTF-8 text: {error.reason} at byte {error.position}") from None
     except RecursionError:
         raise ConfigError(path, "is nested too deeply, or an alias contains itself") from None
     return result
-
-
-def _syntax_hint(problem: str, content: bytes) -> str:
-    for number, line in enumerate(content.splitlines(), 1):
-        if line.startswith(b"```"):
-            return f" (remove the ``` on line {number})"
-        if "\xa0".encode() in line.partition(b"#")[0]:
-            return f" (line {number} has a no-break space; type it again)"
-    return next((f" ({hint})" for sign, hint in _SYNTAX_HINTS.items() if sign in problem), "")
 
 
 def nearest(word: str, known: Any) -> str:
@@ -138,7 +125,7 @@ class _Reader:
         origin, arguments = get_origin(wanted), get_args(wanted)
         if not node.tag.startswith("tag:yaml.org"):
             raise ValueError(f"the YAML tag {node.tag} is not supported; put the value in quotes")
-        if problem := _pasted_problem(node):
+        if problem := pasted_problem(node):
             raise ValueError(problem)
         if wanted is Node:
             return node
@@ -251,7 +238,7 @@ class _Reader:
             self._nodes += 1
             if not isinstance(name, ScalarNode):
                 raise self._error(name, key, "a key must be a single value; put it in quotes")
-            if problem := _pasted_problem(name):
+            if problem := pasted_problem(name):
                 raise self._error(name, key, problem)
             if name.tag == "tag:yaml.org,2002:merge":
                 for source in value.value if isinstance(value, SequenceNode) else [value]:
@@ -298,17 +285,6 @@ def _node_kind(wanted: Any) -> type[Node]:
     if origin in (tuple, frozenset):
         return SequenceNode
     return MappingNode if origin is dict or _is_section(wanted) else ScalarNode
-
-
-def _pasted_problem(node: Node) -> str | None:
-    """To YAML these are letters, so a pasted `deny` entry would silently match nothing."""
-    if not isinstance(node, ScalarNode) or node.style or node.value.isascii():
-        return None
-    if node.value[0] in "\u2018\u2019\u201c\u201d\u201e":
-        return "has typographic quotes; use straight ones"
-    if set(node.value) & set("\xa0\u202f\u200b\ufeff"):
-        return "has a no-break space or an invisible character; type it again"
-    return None
 
 
 def _is_blank(node: Node) -> bool:

@@ -16,7 +16,8 @@ from gateway.config.template import SECRET_FILE_SECONDS, MissingSecret
 from gateway.pipeline.catalog import Catalog
 from gateway.pipeline.request import Request
 from gateway.policy.detectors import Detector
-from gateway.policy.redaction import Redactor, redactor, secrets_of
+from gateway.policy.given_secrets import secrets_of
+from gateway.policy.redaction import Redactor, redactor
 from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import LIST_CHANGES, Json
 from gateway.store.interface import Store

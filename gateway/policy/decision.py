@@ -22,6 +22,8 @@ from gateway.policy.rules import Rule
 from gateway.protocol.errors import Failure
 from gateway.protocol.messages import Json, object_at
 
+CONDITIONS = ("groups", "tenants", "users", "clients")
+"""The keys of a grant of which a caller must match one member."""
 _NO_SCOPES: frozenset[Scope] = frozenset()
 
 

@@ -9,18 +9,12 @@ from gateway.base.principal import Principal
 from gateway.config.reader import ConfigError, Where
 from gateway.config.template import Template, templates_in
 from gateway.policy.arguments import cite
-from gateway.policy.decision import Decision, Grant
+from gateway.policy.decision import CONDITIONS, Decision, Grant
 from gateway.policy.document import Kind, Verdict
 from gateway.policy.fixed import private_values
 from gateway.policy.rules import Rule
 
 _PLAIN = Grant()
-_CONDITIONS = ("groups", "tenants", "users", "clients")
-_NOT_FOR: dict[Kind, tuple[str, ...]] = {
-    "tools": (),
-    "prompts": (),
-    "resources": ("arguments", "audit"),
-}
 
 
 class Context(NamedTuple):
@@ -108,7 +102,7 @@ class Entry:
         return fallback
 
     def _check(self, grant: Grant, where: Where, kind: Kind, context: Context) -> None:
-        for key in _NOT_FOR[kind]:
+        for key in ("arguments", "audit") if kind == "resources" else ():
             if getattr(grant, key):
                 raise ConfigError(where, f"{self.key}: `{key}` does not apply to {kind}")
         if grant.overflow == "page" and kind != "tools":
@@ -127,7 +121,7 @@ class Entry:
 
 
 def _covers(earlier: Grant, later: Grant) -> bool:
-    pairs = [(getattr(earlier, key), getattr(later, key)) for key in _CONDITIONS]
+    pairs = [(getattr(earlier, key), getattr(later, key)) for key in CONDITIONS]
     fits = all(wide is None or (narrow is not None and narrow <= wide) for wide, narrow in pairs)
     return fits and earlier.scopes <= later.scopes
 

@@ -3,11 +3,12 @@
 import difflib
 import re
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from gateway.config.reader import Where
 from gateway.config.settings import Settings
 from gateway.policy import patterns
+from gateway.policy.decision import CONDITIONS
 from gateway.policy.declared import branches_of, declared_arguments, properties_of
 from gateway.policy.document import Kind
 from gateway.policy.entries import Entry
@@ -15,7 +16,6 @@ from gateway.policy.policies import Policy
 from gateway.policy.rules import Rule
 from gateway.protocol.messages import Json, object_at
 
-_KINDS: tuple[Kind, ...] = ("tools", "prompts", "resources")
 _PLACE_WORDS = re.compile(
     r"(path|file|filename|filepath|dir|directory|folder|source|src|destination|dest|dst|cwd|root"
     r"|url|uri|href|link|endpoint|webhook)s?"
@@ -34,11 +34,11 @@ class Finding(NamedTuple):
 def review(policy: Policy, settings: Settings) -> Iterator[Finding]:
     owned = [issuer.own_tenants for issuer in settings.issuers]
     tenants = None if None in owned else frozenset().union(*filter(None, owned))
-    for entry in (entry for kind in _KINDS for entry in policy.entries(kind)):
+    for entry in (entry for kind in get_args(Kind) for entry in policy.entries(kind)):
         if not entry.denies and not entry.grants:
             yield Finding("warning", entry.where, f"{entry.key}: an empty list of grants allows nobody")
         for grant in entry.grants:
-            for key in ("groups", "tenants", "users", "clients"):
+            for key in CONDITIONS:
                 if getattr(grant, key) == frozenset():
                     yield Finding("error", grant.where, f"{entry.key}: `{key}` is empty, so this fits nobody")
                 elif "*" in (getattr(grant, key) or ()):

@@ -14,7 +14,8 @@ from gateway.config.backends import BackendSettings
 from gateway.config.reader import read_text
 from gateway.policy import redaction
 from gateway.policy.detectors import Detector
-from gateway.policy.redaction import MARK, redactor, secrets_of
+from gateway.policy.given_secrets import secrets_of
+from gateway.policy.redaction import MARK, redactor
 from gateway.protocol.errors import Failure
 from gateway.protocol.schemas import compile_schema
 

@@ -1,0 +1,29 @@
+"""Names the cause of the slips that people make when they type or paste YAML."""
+
+from yaml import Node, ScalarNode
+
+_SYNTAX_HINTS = {
+    "cannot start any token": "indent with spaces, not tabs, and put a value that starts with @ in quotes",
+    "alias": "put a value that starts with * in quotes",
+    "parsing a flow": "close each bracket, and put a value with { or [ in it in quotes",
+}
+
+
+def syntax_hint(problem: str, content: bytes) -> str:
+    for number, line in enumerate(content.splitlines(), 1):
+        if line.startswith(b"```"):
+            return f" (remove the ``` on line {number})"
+        if "\xa0".encode() in line.partition(b"#")[0]:
+            return f" (line {number} has a no-break space; type it again)"
+    return next((f" ({hint})" for sign, hint in _SYNTAX_HINTS.items() if sign in problem), "")
+
+
+def pasted_problem(node: Node) -> str | None:
+    """To YAML these are letters, so a pasted `deny` entry would silently match nothing."""
+    if not isinstance(node, ScalarNode) or node.style or node.value.isascii():
+        return None
+    if node.value[0] in "\u2018\u2019\u201c\u201d\u201e":
+        return "has typographic quotes; use straight ones"
+    if set(node.value) & set("\xa0\u202f\u200b\ufeff"):
+        return "has a no-break space or an invisible character; type it again"
+    return None
