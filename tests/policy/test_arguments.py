@@ -404,3 +404,9 @@ def test_a_rule_that_could_not_do_its_job_is_a_load_error(tmp_path, rule, cause)
     with pytest.raises(ConfigError) as raised:
         decision_for(tmp_path, rule)
     assert "b.yaml:4: " in str(raised.value) and cause in str(raised.value)
+
+
+def test_an_empty_variable_cannot_widen_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("ROOT", "")
+    with pytest.raises(ConfigError, match="empty, which would widen"):
+        decision_for(tmp_path, "{under: '${ROOT}/'}")
