@@ -101,11 +101,11 @@ class Connections:
             self._on_change(key)
         return wanted
 
-    async def refreshed(self, key: Key, connection: Connection) -> Connection | None:
+    async def refreshed(self, key: Key, connection: Connection) -> None:
         """Its refresh token may be the only good one. If the store fails, it waits in the data folder."""
         self._unsaved[key] = connection
         try:
-            return await self.update(key)
+            await self.update(key)
         except StoreDown:
             self._remembered.put(key, (connection,), 24 * SWEEP_SECONDS)
             try:
@@ -115,7 +115,6 @@ class Connections:
             except StoreDown as down:
                 log.error("a refreshed token is in memory only, until the store is back: %s", down.detail)
             self._doubt.set()
-            return connection
 
     def _heard(self, event: Json) -> None:
         async def reread() -> None:

@@ -33,6 +33,10 @@ def authorization_url(endpoint: str, client_id: str, callback: str, verifier: st
     return str(prepare_grant_uri(endpoint, client_id, "code", callback, **challenge, **more))
 
 
+def promises_iss(metadata: Json) -> bool:
+    return metadata.get("authorization_response_iss_parameter_supported") is True
+
+
 def code_grant(
     query: Mapping[str, str], issuer: str, sends_iss: bool, callback: str, verifier: str
 ) -> dict[str, str]:
@@ -123,7 +127,7 @@ class BackendClient(AsyncExitStack):
             url=self._url,
             resource=resource.get("resource", self._url),
             issuer=str(issuer),
-            sends_iss=metadata.get("authorization_response_iss_parameter_supported") is True,
+            sends_iss=promises_iss(metadata),
             scopes=tuple(dict.fromkeys(map(str, scopes if auth.scopes is None else auth.scopes))),
             client=client,
             **{name: await provider.checked(metadata.get(name), name) for name in wanted},

@@ -5,8 +5,7 @@ Every step after the link is bound to one browser by its cookie, so no URL along
 
 import re
 import secrets
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Mapping
 from urllib.parse import parse_qsl, quote
 
 from starlette.applications import Starlette
@@ -17,13 +16,12 @@ from starlette.types import Message, Receive, Scope, Send
 
 from gateway.accounts import views
 from gateway.accounts.accounts import Accounts, url_of
-from gateway.accounts.oauth import authorization_url, client_metadata, code_grant
-from gateway.accounts.records import Attempt, Connection, Server
+from gateway.accounts.oauth import authorization_url, client_metadata, code_grant, promises_iss
+from gateway.accounts.records import Attempt, Connection, Key, Server
 from gateway.accounts.tickets import ATTEMPT_SECONDS, spent
 from gateway.auth.errors import InvalidToken, ProviderError, shown
 from gateway.config.backends import BackendSettings
 from gateway.config.credentials import OAuth
-from gateway.config.issuers import Login
 from gateway.config.urls import origin_of
 from gateway.protocol.errors import Refusal, RpcError
 from gateway.protocol.messages import Json, encode
@@ -87,7 +85,7 @@ class Pages:
         browser = request.cookies.get(self._cookie, "")
         if not re.fullmatch(r"[0-9a-f]{64}", browser):
             browser = secrets.token_hex(32)
-        issuer, login = attempt.caller.issuer, self._login_of(attempt)
+        issuer, login = attempt.caller.issuer, self._accounts.login_of(attempt.caller)
         verifier, nonce = secrets.token_urlsafe(32), secrets.token_urlsafe(16)
         url = authorization_url(
             await self._accounts.authenticator.providers[issuer].endpoint(issuer, "authorization_endpoint"),
@@ -118,12 +116,11 @@ class Pages:
         ticket = await self._tickets.issue(attempt, "consent", browser)
         return views.consent(attempt, attempt.server, name, f"{self._url}/consent", ticket)
 
-    async def _identity(self, attempt: Attempt, query: Any, verifier: str, nonce: str) -> Json:
+    async def _identity(self, attempt: Attempt, query: Mapping[str, str], verifier: str, nonce: str) -> Json:
         """The claims of the browser's user, who is the one that the link was made for."""
-        authenticator, caller, login = self._accounts.authenticator, attempt.caller, self._login_of(attempt)
-        provider = authenticator.providers[caller.issuer]
-        metadata = await provider.metadata(caller.issuer)
-        sends_iss = metadata.get("authorization_response_iss_parameter_supported") is True
+        authenticator, caller = self._accounts.authenticator, attempt.caller
+        login, provider = self._accounts.login_of(caller), authenticator.providers[caller.issuer]
+        sends_iss = promises_iss(await provider.metadata(caller.issuer))
         form = code_grant(query, caller.issuer, sends_iss, f"{self._url}/signed-in", verifier)
         answer = await provider.post(await provider.endpoint(caller.issuer, "token_endpoint"), login, form)
         try:
@@ -152,10 +149,8 @@ class Pages:
     async def _consent(self, request: Request) -> Response:
         if request.headers.get("origin", origin_of(self._url)) != origin_of(self._url):
             raise Refusal("origin", "This form was sent from another site.", status=403)
-        browser, form = (
-            request.cookies.get(self._cookie, ""),
-            dict(parse_qsl((await request.body()).decode("latin-1"))),
-        )
+        browser = request.cookies.get(self._cookie, "")
+        form = dict(parse_qsl((await request.body()).decode("latin-1")))
         attempt = await self._tickets.take(form.get("ticket", ""), "consent", browser)
         backend, callback = self._backend_of(attempt, request), self._address("callback", attempt.backend)
         if form.get("choice") != "allow":
@@ -195,7 +190,7 @@ class Pages:
         # The backend chose the server and the scopes, and many providers ignore `resource`.
         if await self._accounts.authenticator.is_ours(connection.access_token, server.issuer):
             raise ProviderError(f"the token for {name} also opens the gateway: it needs its own audience")
-        await self._accounts.connections.update(attempt.key, lambda _: connection)
+        await self._accounts.connections.update(Key.of(name, attempt.caller), lambda _: connection)
         return views.connected(name)
 
     async def _client_document(self, request: Request) -> Response:
@@ -221,12 +216,6 @@ class Pages:
         if not (backend and isinstance(backend.auth, OAuth)):
             raise spent()
         return backend
-
-    def _login_of(self, attempt: Attempt) -> Login:
-        for issuer in self._accounts.settings().issuers:
-            if issuer.login and issuer.issuer == attempt.caller.issuer:
-                return issuer.login
-        raise spent()
 
 
 def _audited(step: Step, name: str) -> Step:

@@ -24,6 +24,10 @@ class Key(NamedTuple):
         return encode(self).decode()
 
     @classmethod
+    def of(cls, backend: str, caller: Principal) -> "Key":
+        return cls(caller.tenant, caller.user, backend)
+
+    @classmethod
     def parse(cls, text: str) -> "Key":
         return msgspec.json.decode(text, type=cls)
 
@@ -90,7 +94,3 @@ class Attempt(msgspec.Struct, kw_only=True):
     made: float
     server: Server | None = None
     verifier: str = ""
-
-    @property
-    def key(self) -> Key:
-        return Key(self.caller.tenant, self.caller.user, self.backend)

@@ -24,7 +24,6 @@ from gateway.config.settings import Settings
 from gateway.config.template import MissingSecret
 from gateway.protocol.errors import Failure
 from gateway.protocol.messages import Json
-from gateway.store.interface import Store
 
 MAX_CREDENTIALS = 20_000
 MAX_KEPT_SECONDS = 3600
@@ -54,7 +53,7 @@ class Broker:
     accounts: UserTokens
     """Set once a backend has `type: oauth`."""
 
-    def __init__(self, settings: Settings, store: Store) -> None:
+    def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._keys = KeyRing(settings.data_dir, "assertions")
         self._providers: dict[Hashable, Provider] = {}

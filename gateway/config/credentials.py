@@ -2,9 +2,9 @@
 
 import re
 from pathlib import Path
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, TypeAlias
 
-from gateway.config.issuers import LOCAL, IssuerName, IssuerSettings, OAuthClient, Scope
+from gateway.config.issuers import LOCAL, AuthMethod, IssuerName, IssuerSettings, OAuthClient, Scope
 from gateway.config.reader import KeyProblem, Section
 from gateway.config.units import Duration
 from gateway.config.urls import SecureUrl
@@ -48,7 +48,7 @@ class TokenExchange(Exchange, frozen=True, kw_only=True, tag="token_exchange"):
 
 class OnBehalfOf(Exchange, frozen=True, kw_only=True, tag="on_behalf_of"):
     scopes: tuple[Scope, ...]
-    auth_method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_post"
+    auth_method: AuthMethod = "client_secret_post"
 
 
 class Assertion(Section, frozen=True, kw_only=True, tag_field="type", tag="assertion"):
@@ -73,7 +73,7 @@ class OAuth(Section, frozen=True, kw_only=True, tag_field="type", tag="oauth"):
 
     client_id: str | None = None
     client_secret: str | None = None
-    auth_method: Literal["client_secret_basic", "client_secret_post"] | None = None
+    auth_method: AuthMethod | None = None
     issuer: SecureUrl | None = None
     authorization_endpoint: SecureUrl | None = None
     token_endpoint: SecureUrl | None = None

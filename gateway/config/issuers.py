@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, TypeAlias
 
 import msgspec
 
@@ -15,6 +15,8 @@ from gateway.config.urls import SecureUrl
 LOCAL = "local"
 """The gateway's own issuer, in the config and in its tokens' `iss`."""
 SCOPE = re.compile(r"[!#-\[\]-~]+")
+
+AuthMethod: TypeAlias = Literal["client_secret_basic", "client_secret_post"]
 
 
 class IssuerName(str):
@@ -48,7 +50,7 @@ class OAuthClient(Section, frozen=True, kw_only=True):
 
     client_id: str
     client_secret: str
-    auth_method: Literal["client_secret_basic", "client_secret_post"] = "client_secret_basic"
+    auth_method: AuthMethod = "client_secret_basic"
 
 
 class IntrospectionSettings(OAuthClient, frozen=True, kw_only=True):

@@ -32,7 +32,7 @@ class Runtime:
         self.store = store
         self.sealer = make_sealer(settings)
         self.authenticator = Authenticator(settings, store)
-        self.broker = Broker(settings, store)
+        self.broker = Broker(settings)
         self.upstreams: dict[str, Upstream] = {}
         self.accounts: Accounts | None = None
         self.account_tools: dict[str, Upstream] = {}

@@ -36,7 +36,7 @@ class Survey(NamedTuple):
 
 async def survey(settings: Settings, caller: Principal) -> dict[str, Survey | RpcError]:
     store, parking = await open_store(settings) if settings.has_accounts else MemoryStore(), Parking()
-    broker, accounts = Broker(settings, store), None
+    broker, accounts = Broker(settings), None
     if settings.has_accounts:
         broker.accounts = accounts = Accounts(lambda: settings, store, Authenticator(settings, store))
     request = Request(Record(datetime.now(UTC), ""), time.monotonic(), settings.limits, caller)

@@ -7,7 +7,7 @@ import msgspec
 import pytest
 import yaml
 
-from gateway.accounts import accounts as accounts_module
+from gateway.accounts import refreshing
 from gateway.accounts.accounts import Accounts
 from gateway.accounts.records import Client, Connection, Key, Server
 from gateway.auth.authenticator import Authenticator
@@ -111,7 +111,7 @@ async def test_processes_refresh_once_and_keep_a_token_that_is_not_rotated(trust
 
 
 async def test_the_claim_of_a_dead_process_is_taken_over(trusting, provider, monkeypatch):
-    monkeypatch.setattr(accounts_module, "CLAIM_SECONDS", 0.2)
+    monkeypatch.setattr(refreshing, "CLAIM_SECONDS", 0.2)
     await store_expired(trusting(), provider, claim="gone")
     assert await header(trusting()) == "Bearer issued-1"
 
@@ -171,13 +171,13 @@ async def test_only_the_present_backend_s_server_hears_of_a_disconnection(
 async def test_a_refresh_does_not_undo_a_disconnection(trusting, provider):
     await store_expired(trusting(), provider)
     provider.responsive.clear()
-    refreshing, other = asyncio.create_task(header(trusting())), trusting()
+    asking, other = asyncio.create_task(header(trusting())), trusting()
     while not provider.requests:
         await asyncio.sleep(0.01)
     await other.disconnect("notes", other.settings().backends["notes"], ALICE)
     provider.responsive.set()
     with pytest.raises(Failure, match="no account connected"):
-        await refreshing
+        await asking
 
 
 @pytest.mark.parametrize(

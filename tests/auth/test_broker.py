@@ -8,7 +8,6 @@ from gateway.auth.authenticator import JWKS_PATH
 from gateway.auth.broker import Broker
 from gateway.base.principal import Principal
 from gateway.protocol.errors import Failure
-from gateway.store.memory import MemoryStore
 from tests.auth.helpers import run, status, until
 from tests.auth.issuer import CLIENT, URL
 
@@ -18,7 +17,7 @@ EXCHANGE = {"type": "token_exchange", "audience": "crm", **CLIENT}
 
 class Crm:
     def __init__(self, settings):
-        self.broker = Broker(settings, MemoryStore())
+        self.broker = Broker(settings)
         self.backend = settings.backends["crm"]
 
     async def token(self, caller, authorization=b"Bearer callers-own"):
