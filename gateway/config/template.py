@@ -40,6 +40,8 @@ class Template(msgspec.Struct, frozen=True):
     parts: tuple[Part, ...]
     names: frozenset[str]
     """Which of tenant, user and data it depends on."""
+    has_blank: bool = False
+    """Whether a variable or file in it turned out to be empty."""
 
     @classmethod
     def parse(cls, text: str, folder: Path = Path()) -> "Template":
@@ -50,12 +52,14 @@ class Template(msgspec.Struct, frozen=True):
         for match in _REFERENCE.finditer(text):
             parts += [Part("text", text[end : match.start()]), _part(match, folder)]
             end = match.end()
+        has_blank = Part("outside") in parts
         parts = [part for part in (*parts, Part("text", text[end:])) if part.text or part.kind not in _FIXED]
         for first, second in itertools.pairwise(parts):
             if first.kind in ("tenant", "user") and second.kind in ("tenant", "user"):
                 raise ValueError("put a separator, such as /, between {tenant} and {user}")
         names = {part.kind for part in parts} & {"tenant", "user", "data"}
-        return cls(tuple(parts), frozenset(names).union(*(part.path.names for part in parts if part.path)))
+        in_paths = (part.path.names for part in parts if part.path)
+        return cls(tuple(parts), frozenset(names).union(*in_paths), has_blank)
 
     @property
     def is_private(self) -> bool:

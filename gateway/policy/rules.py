@@ -8,7 +8,7 @@ import msgspec
 from msgspec import field
 
 from gateway.config.reader import KeyProblem, Section, Where, keys_of
-from gateway.config.template import JsonTemplate, Part, Template, templates_in
+from gateway.config.template import JsonTemplate, Template, templates_in
 from gateway.policy.hosts import check_entry
 from gateway.protocol.messages import Json, without
 from gateway.protocol.schemas import Schema, compile_schema
@@ -122,10 +122,8 @@ class Rule(Keywords, frozen=True, kw_only=True, dict=True):
         if self.under is not None and self.hosts is not None:
             raise KeyProblem("hosts", "does not go with `under`: no value is both a path and a URL")
         for root in self.under or ():
-            if Part("outside") in root.parts:
-                raise KeyProblem(
-                    "under", "holds a variable or file that is empty, which would widen the folder"
-                )
+            if root.has_blank:
+                raise KeyProblem("under", "holds a variable that is empty, which would widen the folder")
             if not root.parts or not (root.parts[0].kind == "data" or root.parts[0].text.startswith("/")):
                 raise KeyProblem("under", f"{str(root)!r} must start with / or {{data}}")
             if "*" in str(root):
