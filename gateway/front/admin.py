@@ -5,8 +5,7 @@ from typing import Any
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
-from gateway.front.body import Receive
-from gateway.front.reply import Send
+from gateway.front.body import Receive, Send
 
 _TEXT = b"content-type: text/plain; charset=utf-8\r\n"
 

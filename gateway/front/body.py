@@ -13,6 +13,7 @@ from gateway.protocol.messages import decode, is_id
 from gateway.telemetry.record import MAX_TEXT
 
 Receive: TypeAlias = Callable[[], Awaitable[Any]]
+Send: TypeAlias = Callable[[Any], Awaitable[None]]
 
 USER_UPLOADS, TENANT_UPLOADS = 2**26, 2**28
 """Bytes of unfinished bodies. Until one is whole it is no call, so no other limit counts it."""

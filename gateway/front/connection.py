@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from gateway.config.settings import ServerSettings
@@ -14,6 +15,8 @@ MAX_HEAD = 64 * 2**10
 """The request line and headers. Tokens with hundreds of groups fit."""
 IDLE_SECONDS = 75
 """Longer than proxies keep an idle connection, so that they are the ones to close it."""
+
+_CLOSE = b"connection: close\r\n\r\n"
 
 
 class Doorman:
@@ -45,6 +48,9 @@ class Connection(HttpToolsProtocol):
         self._head_size = 0
         self._reading = False
         self._pipelined = False
+        self._plain_head = b""
+        """The head of a request that offers an upgrade, without the offer."""
+        self._chunked = True
         self._rest = 0.0
 
     def _await_client(self, seconds: float) -> None:
@@ -76,7 +82,7 @@ class Connection(HttpToolsProtocol):
             self.cut_for = reason
             CONNECTIONS_CUT.labels(reason).inc()
             if not (self.cycle and self.cycle.more_body and self.cycle.response_started):
-                self.transport.write(STATUS_LINE[status] + b"content-length: 0\r\nconnection: close\r\n\r\n")
+                self.transport.write(STATUS_LINE[status] + b"content-length: 0\r\n" + _CLOSE)
         if self.cycle:
             self.cycle.disconnected = True
         self.transport.close()
@@ -90,14 +96,35 @@ class Connection(HttpToolsProtocol):
             self.flow.resume_reading()
 
     def data_received(self, data: bytes) -> None:
+        if self._pipelined:
+            return
+        self._head_size += len(data)
+        try:
+            self.parser.feed_data(data)
+        except HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except HttpParserError:
+            self._refuse_malformed()
+        if self._head_size > MAX_HEAD and not self._pipelined:
+            self.cut(431, "headers")
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Java offers h2c with each request. The parser then skips the body, so a new one starts over."""
+        head, self._plain_head, self._head_size = self._plain_head, b"", 0
+        if not head:  # CONNECT
+            return self._refuse_malformed()
+        self.parser = HttpRequestParser(self)
+        return self.data_received(head + rest)
+
+    def _refuse_malformed(self) -> None:
         if not self._pipelined:
-            self._head_size += len(data)
-            super().data_received(data)
-            if self._head_size > MAX_HEAD and not self._pipelined:
-                self.cut(431, "headers")
+            self._reading = True
+            self.cut(400, "malformed")
 
     def on_message_begin(self) -> None:
-        if self.cycle and (not self.cycle.response_complete or self.flow.write_paused):
+        if self.cycle and (
+            not self.cycle.response_complete or self.flow.write_paused or not self.cycle.keep_alive
+        ):
             # uvicorn would queue pipelined requests without bound. HTTP lets us answer one and close.
             self._pipelined, self.cycle.keep_alive = True, False
             if self.cycle.response_complete:
@@ -120,42 +147,74 @@ class Connection(HttpToolsProtocol):
         ):
             self.cut(431, "headers")
             raise _StopParsing
+        if b"upgrade" in fields and self.parser.should_upgrade():
+            del fields[b"upgrade"]
+            line = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self._version().encode())
+            self._plain_head = b"\r\n".join((line, *map(b": ".join, fields.items()), b"", b""))
+            return
         self.scope["headers"], self.scope["state"]["headers"] = fields.items(), fields
-        self.expect_100_continue = b"expect" in fields
+        self.expect_100_continue = b"expect" in fields and self._version() != "1.0"
         super().on_headers_complete()
         self._doorman.awaited[self] = time.monotonic() + self._doorman.read_timeout
         self._head_size = 0
+
+    def _version(self) -> str:
+        return self.parser.get_http_version()
 
     def on_body(self, body: bytes) -> None:
         self._head_size = 0
         super().on_body(body)
 
     def on_message_complete(self) -> None:
+        if self._plain_head:
+            return
         self._reading = False
-        if self.cycle.response_complete:
+        if not self.cycle.response_complete:
+            self._doorman.awaited.pop(self, None)
+            super().on_message_complete()
+        elif self.cycle.keep_alive:
             self.cycle.more_body = False
             self._await_client(IDLE_SECONDS)
         else:
-            self._doorman.awaited.pop(self, None)
-            super().on_message_complete()
+            self.transport.close()
 
     def answer(self, status: int, headers: bytes, body: bytes) -> None:
         """A whole response. ASGI's `send` makes two packets of one, which costs a seventh of a call."""
         cycle = self.cycle
-        if cycle.disconnected or self.transport.is_closing():
-            cycle.disconnected = True
-            return
         if status != 204:
             headers += b"content-length: %d\r\n" % len(body)
-        # A client that waits for "100 Continue" may or may not send its body now.
-        closing = not cycle.keep_alive or (cycle.waiting_for_100_continue and cycle.more_body)
-        head = STATUS_LINE[status] + headers + (b"connection: close\r\n\r\n" if closing else b"\r\n")
+        if cycle.waiting_for_100_continue and cycle.more_body:
+            cycle.keep_alive = False  # The client may or may not send its body now.
+        head = STATUS_LINE[status] + headers + (b"\r\n" if cycle.keep_alive else _CLOSE)
         if self.scope["method"] == "HEAD":
             body = b""
-        self.transport.writelines((head, body) if len(body) > 2**14 else (head + body,))
+        self._end((head, body) if len(body) > 2**14 else (head + body,))
+
+    def begin_stream(self, headers: bytes) -> None:
+        self._chunked = self.scope["http_version"] != "1.0"
+        if self._chunked:
+            headers += b"transfer-encoding: chunked\r\n"
+        self.cycle.response_started = True
+        if not self.transport.is_closing():
+            self.transport.write(STATUS_LINE[200] + headers + (b"\r\n" if self.cycle.keep_alive else _CLOSE))
+
+    def stream(self, data: bytes) -> None:
+        if not self.transport.is_closing():
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+
+    def end_stream(self) -> None:
+        self._end((b"0\r\n\r\n",) if self._chunked else ())
+
+    def _end(self, pieces: tuple[bytes, ...]) -> None:
+        cycle = self.cycle
+        if self.transport.is_closing():
+            cycle.disconnected = True
+            return
+        self.transport.writelines(pieces)
         cycle.response_started = cycle.response_complete = True
-        if closing:
-            self.transport.close()
+        if not cycle.keep_alive:
+            # Closing with a body unread resets the connection, and the client may never see the response.
+            (self.transport.write_eof if cycle.more_body else self.transport.close)()
         self.on_response_complete()
 
     def on_response_complete(self) -> None:
@@ -171,11 +230,6 @@ class Connection(HttpToolsProtocol):
             self.flow.resume_reading()
         if not self._reading:
             self._await_client(IDLE_SECONDS)
-
-    def send_400_response(self, msg: str) -> None:
-        if not self._pipelined:
-            self._reading = True
-            self.cut(400, "malformed")
 
 
 class _StopParsing(Exception):

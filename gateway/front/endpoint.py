@@ -5,10 +5,10 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from gateway.front.body import Bodies, Receive, take_message
+from gateway.front.body import Bodies, Receive, Send, take_message
 from gateway.front.modern import serve_modern
 from gateway.front.origins import cors_headers, preflight_headers
-from gateway.front.reply import Reply, Send
+from gateway.front.reply import Reply
 from gateway.front.session_adapter import SESSION_HEADER, SessionAdapter
 from gateway.pipeline.pipeline import Pipeline
 from gateway.pipeline.request import Request
@@ -35,7 +35,7 @@ class Endpoint:
         connection, headers = scope["state"]["connection"], scope["state"]["headers"]
         record = Record(datetime.now(UTC), scope["client"][0] if scope["client"] else "")
         request = Request(record, time.monotonic(), settings.limits)
-        reply = Reply(send, connection, headers.get(b"accept", b""), settings.server.keep_alive)
+        reply = Reply(connection, headers.get(b"accept", b""), settings.server.keep_alive)
         try:
             if (accounts := self._runtime.accounts) and scope["path"].startswith(accounts.path):
                 reply.status, reply.size = await (await accounts.pages()).serve(scope, receive, send, record)

@@ -1,9 +1,7 @@
 """The answer to one HTTP request: JSON if it is quick, else a stream of events."""
 
-import asyncio
 import functools
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from gateway.base.timers import Bucket, timers
 from gateway.front.connection import Connection
@@ -12,7 +10,6 @@ from gateway.protocol.errors import Refusal, RpcError
 from gateway.protocol.messages import Json, RequestId, encode, error_response
 from gateway.telemetry.metrics import NOTIFICATIONS_DROPPED
 
-Send: TypeAlias = Callable[[Any], Awaitable[None]]
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 
 QUICK_SECONDS = 2
@@ -20,11 +17,7 @@ MAX_BACKLOG = 2**20
 """Bytes waiting for a slow reader, past which it misses notifications."""
 
 _JSON = b"content-type: application/json\r\n"
-_STREAM = [
-    (b"content-type", b"text/event-stream"),
-    (b"cache-control", b"no-store"),
-    (b"x-accel-buffering", b"no"),
-]
+_STREAM = b"content-type: text/event-stream\r\ncache-control: no-store\r\nx-accel-buffering: no\r\n"
 
 
 @functools.lru_cache(64)
@@ -38,13 +31,9 @@ def _accepted(accept: bytes) -> tuple[bool, bool]:
 
 class Reply:
     __slots__ = (
-        "_backlog",
         "_done",
         "_json",
         "_keep_alive",
-        "_pump",
-        "_send",
-        "_started",
         "_timer",
         "can_stream",
         "connection",
@@ -53,18 +42,16 @@ class Reply:
         "status",
     )
 
-    def __init__(self, send: Send, connection: Connection, accept: bytes, keep_alive: float) -> None:
+    def __init__(self, connection: Connection, accept: bytes, keep_alive: float) -> None:
         self.connection = connection
         self.headers: Headers = []
-        self.status = self.size = 0
+        self.status = 0
+        """Before the end, it is set only if the reply has become a stream."""
+        self.size = 0
         self._json, self.can_stream = _accepted(accept[:256])
-        self._send = send
         self._keep_alive = keep_alive
-        self._backlog: bytearray | None = None
-        """None until the reply has become a stream."""
-        self._pump: asyncio.Task[None] | None = None
         self._timer: Bucket | None = None
-        self._started = self._done = False
+        self._done = False
 
     def may_take_long(self) -> None:
         if self.can_stream:
@@ -73,55 +60,48 @@ class Reply:
     def keep_alive(self) -> None:
         if self._timer:
             self._timer.pop(self.keep_alive, None)
-        self._push(b"" if self._backlog else sse.KEEP_ALIVE)
+        if not self.status or not self.connection.transport.get_write_buffer_size():
+            self._push(sse.KEEP_ALIVE)
         self._timer = timers.after(self._keep_alive, self.keep_alive)
 
     def notify(self, message: Json) -> bool:
         if self._done or not self.can_stream or self.connection.transport.is_closing():
             return False
-        if self._backlog and len(self._backlog) > MAX_BACKLOG:
+        if self.connection.transport.get_write_buffer_size() > MAX_BACKLOG:
             NOTIFICATIONS_DROPPED.inc()
             return False
         self._push(sse.frame(encode(message)))
         return True
 
     def _push(self, data: bytes) -> None:
-        if self._backlog is None:
-            self._backlog = bytearray()
-        self._backlog += data
-        self.size += len(data)
-        if self._pump is None:
-            self._pump = asyncio.create_task(self._send_backlog())
+        if not self.status:
+            self.status = 200
+            self.connection.begin_stream(_STREAM + self._header_lines())
+        if data:
+            self.size += len(data)
+            self.connection.stream(data)
 
-    async def _send_backlog(self) -> None:
-        if not self._started:
-            self._started, self.status = True, 200
-            await self._send(
-                {"type": "http.response.start", "status": 200, "headers": _STREAM + self.headers}
-            )
-        while self._backlog:
-            data, self._backlog = self._backlog, bytearray()
-            await self._send({"type": "http.response.body", "body": data, "more_body": True})
-        self._pump = None
+    def _header_lines(self) -> bytes:
+        return b"".join(
+            b"%b: %b\r\n" % (name, value.translate(None, b"\r\n")) for name, value in self.headers
+        )
 
     async def finish(
         self, status: int, message: Json | list[Json] | None = None, as_json: bool = False
     ) -> None:
         """A stream has had its status. With 200 and no message, a stream ends with none."""
         self.close()
-        if self._backlog is None and (status != 200 or as_json or (self._json and message is not None)):
+        if not self.status and (status != 200 or as_json or (self._json and message is not None)):
             body = b"" if message is None else encode(message)
             self.status, self.size = status, len(body)
             headers = _JSON if body else b""
-            for name, value in self.headers:
-                headers += b"%b: %b\r\n" % (name, value.translate(None, b"\r\n"))
+            if self.headers:
+                headers += self._header_lines()
             self.connection.answer(status, headers, body)
         else:
             messages = message if isinstance(message, list) else [message] if message else []
             self._push(b"".join(sse.frame(encode(each)) for each in messages))
-            assert self._pump
-            await self._pump
-            await self._send({"type": "http.response.body", "body": b""})
+            self.connection.end_stream()
         # The request keeps its place in the concurrency limits for as long as its reply takes memory.
         if self.connection.flow.write_paused:
             await self.connection.flow.drain()
