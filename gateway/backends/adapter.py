@@ -39,6 +39,7 @@ class Adapter:
 
     async def stay(self, exchange: Exchange) -> Json:
         """Acknowledges a subscription that needs no request of its own, and lasts until it is ended."""
+        self.peer.hold(exchange)
         try:
             exchange.call.notify(notification(ACKNOWLEDGED, exchange.call.params))
             if exchange.outcome is None:

@@ -112,17 +112,24 @@ class Backend:
         except NotSent:
             if not resend or "requestState" in call.params:
                 raise
+            # A backend that has restarted has forgotten the spare's session too.
+            if spare := self._idle_spare(call.owner.tenant):
+                self._retire(spare)
         finally:
             instance.requests -= 1
             instance.last_used = time.monotonic()
         return await self.call(call, resend=False)
 
+    def _idle_spare(self, tenant: str) -> Instance | None:
+        spare = self._current.get(Owner(tenant, "", SPARE))
+        return spare if spare and not spare.busy else None
+
     def _provide(self, call: Call) -> Instance:
         owner = call.owner
         if self._closed:
             raise backend_down("it was removed, or the gateway is stopping")
-        spare = self._current.get(Owner(owner.tenant, "", SPARE)) if owner.user and self._adoptable else None
-        if spare and spare.adapter and not spare.busy:
+        spare = self._idle_spare(owner.tenant) if owner.user and self._adoptable else None
+        if spare and spare.adapter:
             self._current[owner] = self._current.pop(spare.owner)
             spare.owner = spare.adapter.owner = owner
             return spare

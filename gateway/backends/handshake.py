@@ -5,18 +5,17 @@ and the client's retry resumes it.
 """
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable, Set
-from contextlib import suppress
+from contextlib import AsyncExitStack
 
 from gateway.backends.adapter import Adapter, wants_log
 from gateway.backends.call import ABANDON, IDENTITY, Call
 from gateway.backends.parking import Conversation, Parking
 from gateway.backends.peer import Exchange, Peer
+from gateway.backends.subscribers import Subscribers
 from gateway.backends.transport import backend_down, bad_reply
 from gateway.base.cache import Cache
-from gateway.base.tasks import SingleFlight, spawn
 from gateway.protocol import errors, messages, questions
 from gateway.protocol.errors import Failure, Refusal, RpcError
 from gateway.protocol.messages import LEGACY, LOG_LEVELS, Json, notification, object_at, without
@@ -27,7 +26,6 @@ _APPS = {messages.APPS: {"mimeTypes": ["text/html;profile=mcp-app"]}}
 _AFRESH = "afresh"
 """The state of a call that has ended, and whose retry is therefore a new one."""
 RECENT_SECONDS = 1
-HOUSEKEEPING_SECONDS = 5
 
 
 async def shake_hands(peer: Peer, call: Call, relay: Set[str]) -> Json:
@@ -58,9 +56,7 @@ class HandshakeAdapter(Adapter):
         self._to_session = to_session
         self._log_level = len(LOG_LEVELS) if "logging" in self.capabilities else 0
         self._url_askers: Cache[str, str] = Cache(1024)
-        self._subscribers: dict[str, set[Exchange]] = {}
-        self._subscribing: SingleFlight[Json] = SingleFlight()
-        self._subscribed: set[str] = set()
+        self._subscribers = Subscribers(peer)
         self._silent: set[str] = set()
         """Tools and prompts that have run with no question asked, and so are the last to be suspected."""
         self._asked_at = 0.0
@@ -85,7 +81,7 @@ class HandshakeAdapter(Adapter):
         if call.log_level and LOG_LEVELS.index(call.log_level) < self._log_level:
             # The level is the session's, so it only ever falls; each call then takes what it asked for.
             self._log_level = LOG_LEVELS.index(call.log_level)
-            await self._ask_briefly(call.then("logging/setLevel", {"level": call.log_level}))
+            await self.peer.ask_briefly(call.then("logging/setLevel", {"level": call.log_level}))
         params = call.params
         if "requestState" in params or "inputResponses" in params:
             if params.get("requestState", _AFRESH) != _AFRESH:
@@ -99,10 +95,6 @@ class HandshakeAdapter(Adapter):
         conversation = Conversation(call, self._carry_on)
         self.peer.send(conversation, params, {})
         return await self._follow(conversation)
-
-    async def _ask_briefly(self, call: Call) -> None:
-        with suppress(RpcError, TimeoutError):
-            await asyncio.wait_for(self.peer.ask(call, call.params, {}), HOUSEKEEPING_SECONDS)
 
     async def _resume(self, call: Call) -> Json:
         """By the adapter that parked it: after a reload, that is an earlier instance's."""
@@ -237,12 +229,7 @@ class HandshakeAdapter(Adapter):
         elif method in messages.LIST_CHANGES:
             self.on_change(messages.LIST_CHANGES[method])
         elif method == "notifications/resources/updated":
-            updated = str(params.get("uri"))
-            for uri, subscribers in self._subscribers.items():
-                # An update may name a part of what was subscribed to.
-                if updated == uri or updated.startswith((uri.rstrip("/") + "/", uri + "#", uri + "?")):
-                    for subscriber in list(subscribers):
-                        subscriber.notify(notification(method, params))
+            self._subscribers.updated(notification(method, params))
         elif method == "notifications/cancelled":
             for each in self.peer.open.values():
                 if isinstance(each, Conversation):
@@ -257,29 +244,10 @@ class HandshakeAdapter(Adapter):
                 self._to_session(session, notification(method, {"elicitationId": name}))
         return None
 
-    async def _subscribe(self, call: Call, uri: str) -> Json:
-        ask = call.then("resources/subscribe", {"uri": uri})
-        try:
-            return await asyncio.wait_for(self.peer.ask(ask, ask.params, {}), call.limits.timeout)
-        except TimeoutError:
-            raise backend_down("it did not answer a subscription") from None
-
     async def _listen(self, call: Call) -> Json:
-        """List changes come unasked. A resource is subscribed to once, however many listen."""
+        """List changes come unasked."""
         subscriber = Exchange(call)
-        uris = call.params["notifications"].get("resourceSubscriptions", ())
-        try:
-            for uri in uris:
-                self._subscribers.setdefault(uri, set()).add(subscriber)
-                if uri not in self._subscribed:
-                    await self._subscribing.run(uri, functools.partial(self._subscribe, call, uri))
-                    self._subscribed.add(uri)
-            self.peer.hold(subscriber)
+        async with AsyncExitStack() as subscriptions:
+            for uri in call.params["notifications"].get("resourceSubscriptions", ()):
+                await subscriptions.enter_async_context(self._subscribers.to(uri, subscriber))
             return await self.stay(subscriber)
-        finally:
-            for uri in uris:
-                self._subscribers.get(uri, set()).discard(subscriber)
-                if not self._subscribers.get(uri, True):
-                    del self._subscribers[uri]
-                    self._subscribed.discard(uri)
-                    spawn(self._ask_briefly(call.then("resources/unsubscribe", {"uri": uri})))

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import secrets
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
@@ -25,7 +26,7 @@ from gateway.config.backends import BackendSettings
 from gateway.config.template import MissingSecret
 from gateway.config.urls import origin_of
 from gateway.protocol.errors import Failure
-from gateway.protocol.messages import Json, encode, object_at
+from gateway.protocol.messages import Json, encode, object_at, request
 from gateway.protocol.sse import EventParser
 
 MAX_UNDELIVERED = 1024
@@ -130,7 +131,7 @@ class StreamableHttp(_Http):
             elif response.status < 300:
                 self._receive(await self._client.body(response), request_id)
             else:
-                self._rejected(response.status, await self._client.body(response), request_id)
+                await self._rejected(response.status, await self._client.body(response), request_id)
         if parser and self._in_session:
             await self._resume(parser, request_id)
         if self._receiver.is_open(request_id):
@@ -141,11 +142,16 @@ class StreamableHttp(_Http):
         if _SESSION_ID.fullmatch(session):
             self._session_headers[_SESSION] = session
 
-    def _rejected(self, status: int, body: bytearray, request_id: int) -> None:
-        # The specification says 404 for a forgotten session; many servers say 400.
-        if _SESSION in self._session_headers and (
-            status == 404 or (status == 400 and b"session" in body.lower())
-        ):
+    async def _has_forgotten_session(self, status: int) -> bool:
+        """The specification says 404. Many servers say 400, which may also be about a call that ran."""
+        if _SESSION not in self._session_headers or status != 400:
+            return _SESSION in self._session_headers and status == 404
+        ping = encode(request(secrets.token_hex(8), "ping", {}))
+        async with await self._send("POST", _POST | self.credentials, ping) as response:
+            return response.status in (400, 404)
+
+    async def _rejected(self, status: int, body: bytearray, request_id: int) -> None:
+        if await self._has_forgotten_session(status):
             self._receiver.outdated()
             raise NotSent("backend_down", "The backend has lost its session.", detail=f"HTTP {status}")
         with suppress(ValueError):
@@ -199,7 +205,8 @@ class StreamableHttp(_Http):
         self._listening = spawn(self._listen(listening))
         # Some servers send no headers before their first event.
         with suppress(TimeoutError):
-            await asyncio.wait_for(listening.wait(), 0.5)
+            async with asyncio.timeout(0.5):
+                await listening.wait()
 
     async def _listen(self, listening: asyncio.Event) -> None:
         """Holds the session's GET stream open."""

@@ -64,7 +64,8 @@ class ModernAdapter(Adapter):
             acknowledged = asyncio.Event()
             spawn(self._follow_lists(call, kinds, acknowledged))
             with suppress(TimeoutError):
-                await asyncio.wait_for(acknowledged.wait(), ACKNOWLEDGE_SECONDS)
+                async with asyncio.timeout(ACKNOWLEDGE_SECONDS):
+                    await acknowledged.wait()
 
     async def _follow_lists(self, start: Call, kinds: list[str], acknowledged: asyncio.Event) -> None:
         failures = 0
@@ -91,9 +92,7 @@ class ModernAdapter(Adapter):
 
     async def call(self, call: Call) -> Json:
         if call.method == LISTEN and not call.params["notifications"]:
-            exchange = Exchange(call)
-            self.peer.hold(exchange)
-            return await self.stay(exchange)
+            return await self.stay(Exchange(call))
         if call.method == ABANDON:
             return {}
         if "inputResponses" in call.params and any(

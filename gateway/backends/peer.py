@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from gateway.backends.call import Call
@@ -11,6 +12,9 @@ from gateway.protocol.messages import LISTEN, Json, error_response, is_id, notif
 
 MAX_OPEN = 16_384
 """Requests and subscriptions on one instance."""
+MAX_OPEN_TO_SUBSCRIBE = 8192
+"""Subscriptions last, so a few users' could otherwise leave no room for anyone's calls."""
+HOUSEKEEPING_SECONDS = 5
 
 
 class Exchange:
@@ -63,7 +67,7 @@ class Peer:
         """Counts an exchange as open without sending anything."""
         if self.failure:
             raise backend_down(self.failure.detail)
-        if len(self.open) >= MAX_OPEN:
+        if len(self.open) >= (MAX_OPEN_TO_SUBSCRIBE if exchange.call.method == LISTEN else MAX_OPEN):
             raise Failure("backend_busy", "The backend has too many open requests. Try again later.")
         exchange.id = self._last_id = self._last_id + 1
         self.open[exchange.id] = exchange
@@ -95,6 +99,12 @@ class Peer:
             return exchange.outcome
         assert exchange.outcome
         raise exchange.outcome
+
+    async def ask_briefly(self, call: Call) -> None:
+        """For housekeeping, whose failure changes nothing."""
+        with suppress(RpcError, TimeoutError):
+            async with asyncio.timeout(HOUSEKEEPING_SECONDS):
+                await self.ask(call, call.params, {})
 
     def cancel(self, exchange: Exchange) -> None:
         if self.open.pop(exchange.id, None) and exchange.sent:

@@ -212,8 +212,13 @@ class SessionAdapter:
     async def _subscribe(self, session: Session, runtime: Runtime, request: Request) -> Json:
         if len(session.agreement.subscriptions) >= MAX_WATCHED:
             raise Refusal("subscriptions", f"A session may have {MAX_WATCHED} subscriptions.")
-        session.listener = session.listener or Listener(self._pipeline.subscriptions, request, ())
-        await session.listener.watch_resource(request.params.get("uri"), request)
+        listener = None
+        # A stream that opens or closes meanwhile takes the place of the listener that was asked.
+        while listener is None or listener is not session.listener:
+            listener = session.listener = session.listener or Listener(
+                self._pipeline.subscriptions, request, ()
+            )
+            await listener.watch_resource(request.params.get("uri"), request)
         return await self._amend(session, subscribe=request.params["uri"])
 
     async def _unsubscribe(self, session: Session, runtime: Runtime, request: Request) -> Json:

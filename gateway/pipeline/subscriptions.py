@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -24,6 +25,7 @@ from gateway.protocol.messages import (
     LIST_CHANGES,
     SUBSCRIPTION_ID,
     Json,
+    encode,
     notification,
     object_at,
 )
@@ -31,6 +33,8 @@ from gateway.telemetry.metrics import STREAMS
 
 MAX_WATCHED = 1024
 """Resources and tasks, for one user on one replica."""
+MAX_EARLY_SIZE = 2**19
+"""Bytes of notifications kept for a stream that is not open yet."""
 
 
 class Subscriptions:
@@ -104,6 +108,7 @@ class Listener:
         self._kinds = tuple(kinds)
         self._tag = tag
         self._early: dict[tuple[str, object], Json] | None = {}
+        self._early_size = 0
         self._ended: asyncio.Future[None] = asyncio.Future()
         self._list_watchers: dict[str, Watcher] = {}
         self.watched: dict[str, Watcher] = {}
@@ -155,8 +160,10 @@ class Listener:
     def send(self, message: Json) -> None:
         params = message["params"]
         if self._early is not None:
-            if len(self._early) < MAX_WATCHED:
-                self._early[message["method"], params.get("uri") or params.get("taskId")] = message
+            key = (message["method"], params.get("uri") or params.get("taskId"))
+            earlier = len(encode(self._early[key])) if key in self._early else 0
+            if (size := self._early_size + len(encode(message)) - earlier) <= MAX_EARLY_SIZE:
+                self._early[key], self._early_size = message, size
             return
         if self._tag:
             message = message | {"params": params | {"_meta": object_at(params, "_meta") | self._tag}}
@@ -224,7 +231,7 @@ class Listener:
         )
 
     async def _watch(self, name: str, watcher: Watcher, persist: bool = False) -> None:
-        """Returns once the backend has acknowledged. If it does not, `persist` keeps trying."""
+        """Returns once the backend has acknowledged, or the stream has ended. Else `persist` keeps trying."""
         user = self.request.caller.key
         if name in self.watched or self._ended.done():
             return
@@ -233,8 +240,9 @@ class Listener:
         self._hub.watched[user] += 1
         self.watched[name] = watcher
         attempt = self._hub.watches.join(watcher)
-        await asyncio.wait([attempt], timeout=self.request.limits.timeout)
-        if not persist and (not attempt.done() or attempt.result()):
+        either: list[asyncio.Future[Any]] = [attempt, self._ended]
+        await asyncio.wait(either, timeout=self.request.limits.timeout, return_when=asyncio.FIRST_COMPLETED)
+        if not persist and not self._ended.done() and (not attempt.done() or attempt.result()):
             self.unwatch(name)
             reason = attempt.result() if attempt.done() else None
             raise (

@@ -132,3 +132,27 @@ async def test_a_listener_who_comes_first_hears_of_an_http_backends_changes(back
     await stranger.call("add_tool", {"name": "new"})
     await stranger.call("update", {"uri": "test://public"})
     await eventually(lambda: stream.params("notifications/tools/list_changed") and stream.params(UPDATED))
+
+
+async def test_a_stream_that_opens_during_a_subscribe_takes_it_over(backend, start):
+    """Official clients open their stream in the background."""
+    server = await backend("legacy", quirks={"subscribe_delay": 0.3})
+    client = await (await start({"b": server}, limits={"timeout": "5s"})).client("legacy")
+    subscribing = asyncio.create_task(client.rpc("resources/subscribe", {"uri": "test://public"}))
+    await eventually(lambda: server.seen("resources/subscribe"))
+    stream = await client.listen()
+    assert (await subscribing).result == {}
+    await client.call("update", {"uri": "test://public"})
+    await eventually(lambda: stream.params(UPDATED), 5)
+
+
+async def test_a_subscription_that_was_given_up_does_not_undo_the_next(backend, start):
+    server = await backend("legacy", quirks={"subscribe_delay": 0.5})
+    client = await (await start({"b": server})).client()
+    first = asyncio.create_task(client.listen("test://public"))
+    await eventually(lambda: server.seen("resources/subscribe"))
+    first.cancel()
+    await eventually(lambda: server.seen("resources/unsubscribe"))
+    stream = await client.listen("test://public")
+    await client.call("update", {"uri": "test://public"})
+    await eventually(lambda: stream.params(UPDATED), 5)

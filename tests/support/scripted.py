@@ -248,6 +248,8 @@ async def serve(method, call):
             return listed("tools", definitions, params)
         case "prompts/list":
             return listed("prompts", [{"name": "greet"}, {"name": "hidden"}], params)
+        case "resources/list" if "churn" in QUIRKS:
+            return {"resources": [each | {"title": uuid.uuid4().hex * QUIRKS["churn"]} for each in resources]}
         case "resources/list":
             return listed("resources", resources, params)
         case "resources/templates/list":
@@ -269,6 +271,7 @@ async def serve(method, call):
             (call.session.subscriptions.discard if "un" in method else call.session.subscriptions.add)(
                 params["uri"]
             )
+            await asyncio.sleep(QUIRKS.get("subscribe_delay", 0))
             return {}
         case "subscriptions/listen" if MODERN:
             tag = {META + "subscriptionId": call.id}
@@ -330,7 +333,7 @@ async def over_stdio():
     await asyncio.get_running_loop().connect_read_pipe(
         lambda: asyncio.StreamReaderProtocol(reader), sys.stdin
     )
-    while line := await reader.readline():
+    while (line := await reader.readline()).endswith(b"\n"):
         handling.add(task := asyncio.create_task(handle(json.loads(line), session, send)))
         task.add_done_callback(handling.discard)
     os._exit(0)
@@ -370,7 +373,7 @@ def over_http(port):
             sessions[extra["Mcp-Session-Id"]] = Session()
         session = Session() if MODERN else sessions.get(headers.get("Mcp-Session-Id"))
         if session is None:
-            return web.Response(status=404 if "Mcp-Session-Id" in headers else 400)
+            return web.Response(status=QUIRKS.get("forgotten", 404) if "Mcp-Session-Id" in headers else 400)
         queue = asyncio.Queue()
         handling.add(task := asyncio.create_task(handle(message, session, queue.put_nowait, headers)))
         task.add_done_callback(lambda _: (handling.discard(task), queue.put_nowait(None)))
