@@ -110,9 +110,11 @@ async def _ask_client(
     if state.backend:
         request.abandon = lambda: spawn(abandon())
     asked = output.questions(result.pop("inputRequests", None) or {})
+    if ENDED in result and not (
+        asked and all(each["params"].get("mode") == "url" for each in asked.values())
+    ):
+        raise bad_reply("a URL elicitation with something other than URLs in it")
     result = output.whole(result) | {"requestState": await seal_state(runtime, request, target, state)}
     if asked:
         result["inputRequests"] = asked
-    elif ENDED in result:
-        del result[ENDED]
     return signed(result)

@@ -178,11 +178,9 @@ class Catalog:
                 break
             rested = time.monotonic()
             for definition in definitions:
-                for item in self._maker.make(kind, definition if isinstance(definition, dict) else {}):
-                    if listing.items.setdefault(item.public, item) is not item:
-                        report_withheld(
-                            self._backend.name, item.name, "collision", "its name is listed twice"
-                        )
+                item = self._maker.make(kind, definition if isinstance(definition, dict) else {})
+                if item and listing.items.setdefault(item.public, item) is not item:
+                    report_withheld(self._backend.name, item.name, "collision", "its name is listed twice")
                 # Compiling schemas would hold up calls. After a very slow one, they get longer.
                 if (worked := time.monotonic() - rested) > 0.002:
                     await asyncio.sleep(worked * 4 if worked > 0.2 else 0)

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from weakref import WeakValueDictionary
 
 from gateway.base.cache import Cache
 from gateway.protocol.messages import Json, encode, object_at, without
@@ -34,7 +35,17 @@ class Withheld(ValueError):
 class Item:
     """A tool, prompt, resource or template."""
 
-    __slots__ = ("definition", "input", "listed", "mirrors", "name", "output", "pinned", "public")
+    __slots__ = (
+        "__weakref__",
+        "definition",
+        "input",
+        "listed",
+        "mirrors",
+        "name",
+        "output",
+        "pinned",
+        "public",
+    )
 
     def __init__(self, kind: str, definition: Json, prefix: str) -> None:
         field = KINDS[kind][2]
@@ -70,24 +81,24 @@ class ItemMaker:
     def __init__(self, backend: str, prefix: str) -> None:
         self._backend = backend
         self._prefix = prefix
-        self._made: Cache[tuple[str, bytes], list[Item]] = Cache(MAX_REMEMBERED)
+        self._made: WeakValueDictionary[tuple[str, bytes], Item] = WeakValueDictionary()
+        self._withheld: Cache[tuple[str, bytes], bool] = Cache(MAX_REMEMBERED)
 
-    def make(self, kind: str, definition: Json) -> list[Item]:
-        """The item, or nothing if it is withheld."""
+    def make(self, kind: str, definition: Json) -> Item | None:
+        """None if it is withheld."""
         encoded = encode(definition)
         key = (kind, hashlib.sha256(encoded).digest())
-        made = self._made.get(key)
-        if made is None:
+        item = self._made.get(key)
+        if item is None and not self._withheld.get(key):
             try:
                 if len(encoded) > MAX_ITEM_SIZE:
                     raise ValueError(f"it is larger than {MAX_ITEM_SIZE} bytes")
-                made = [Item(kind, definition, self._prefix)]
+                item = self._made[key] = Item(kind, definition, self._prefix)
             except ValueError as problem:
-                made = []
+                self._withheld.put(key, True, 3600)
                 name = str(definition.get(KINDS[kind][2]))
                 report_withheld(self._backend, name, getattr(problem, "reason", "invalid"), str(problem))
-            self._made.put(key, made, 3600)
-        return made
+        return item
 
 
 _reported: Cache[tuple[str, str, str], bool] = Cache(MAX_REMEMBERED)

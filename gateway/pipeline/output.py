@@ -50,13 +50,16 @@ class Output:
         return True
 
     def notification(self, message: Json) -> Json | None:
-        # The client finds its request, or its subscription, by these.
-        kept = {key: message["params"][key] for key in ("progressToken", "uri") if key in message["params"]}
         try:
             params = self._redactor.json(message["params"])
         except Failure:
             return None
-        return bound_notification(message | {"params": params | kept}, self.limit)
+        # The client finds its request, or its subscription, by these. They are its own words.
+        if message["method"] == "notifications/progress":
+            params = params | {"progressToken": message["params"]["progressToken"]}
+        if message["params"].get("uri") == self._target.name:
+            params = params | {"uri": self._target.name}
+        return bound_notification(message | {"params": params}, self.limit)
 
     async def result(self, result: Json, method: str) -> Json:
         target, grant = self._target, self._target.decision.grant
@@ -124,7 +127,9 @@ class Output:
         data = self._redactor.json(error.data)
         if self._request.method == "resources/read" and error.code == errors.INVALID_PARAMS:
             data = (data if isinstance(data, dict) else {}) | {"uri": self._request.params["uri"]}
-        error = bound_error(RpcError(error.code, self._redactor.text(error.message), data), self.limit)
+        # The handshake adapter has made a question of any that is in order. This one would skip `relay`.
+        code = errors.INTERNAL_ERROR if error.code == errors.URL_ELICITATION_REQUIRED else error.code
+        error = bound_error(RpcError(code, self._redactor.text(error.message), data), self.limit)
         if error.code != errors.MISSING_CAPABILITY:
             return error
         needed = object_at(error.data, "requiredCapabilities") if isinstance(error.data, dict) else {}

@@ -9,6 +9,7 @@ import pytest
 from tests.core.test_pairings import FORM
 from tests.core.test_sessions import LONG
 from tests.support.clients import EVERYTHING
+from tests.support.waiting import eventually
 
 MEBIBYTE = "x" * 2**20
 STREAM, JSON = {"Content-Type": "text/event-stream"}, {"Content-Type": "application/json"}
@@ -113,3 +114,77 @@ async def test_a_child_that_does_not_read_gets_no_growing_queue(backend, start):
             for each in await asyncio.gather(*(client.call("echo", {"a": MEBIBYTE * 3}) for _ in range(5)))
         ]
     assert ("took too long" in failures[0], "not reading" in failures[-1]) == (True, True)
+
+
+async def test_a_list_that_is_new_each_time_is_not_hoarded(backend, start):
+    gateway = await start(
+        {"b": await backend(quirks={"churn": 30_000})}, {"b": {"resources": {"x:*": "allow"}}}
+    )
+    client = await gateway.client()
+    await client.names("resources")
+    before = gateway.memory
+    for _ in range(30):
+        await client.names("resources")
+    assert gateway.memory - before < 25
+
+
+async def test_updates_for_a_session_with_no_stream_do_not_pile_up(backend, start):
+    gateway = await start({"b": await backend("legacy")})
+    client = await gateway.client("legacy")
+    await client.rpc("resources/subscribe", {"uri": "test://public"})
+    before = gateway.memory
+    for part in range(60):
+        params = {"uri": f"test://public/{part}", "padding": "PAD"}
+        update = {"jsonrpc": "2.0", "method": "notifications/resources/updated", "params": params}
+        await client.call("emit", {"messages": [json.dumps(update).replace("PAD", "x" * 2**20)]})
+    assert gateway.memory - before < 35
+
+
+async def test_no_field_of_a_notification_skips_redaction(backend, start):
+    policy = {"tools": {"*": {"redact": ["email"]}}, "resources": {"*": {"redact": ["email"]}}}
+    gateway = await start({"b": await backend("legacy")}, {"b": policy})
+    client = await gateway.client("legacy")
+    own = "test://own@example.org"
+    stream = await client.listen(own)
+    said = {
+        "message": {"level": "error", "data": "", "uri": "a@example.com", "progressToken": "a@example.com"},
+        "resources/updated": {"uri": f"{own}/a@example.com"},
+    }
+    messages = [{"jsonrpc": "2.0", "method": f"notifications/{name}", "params": said[name]} for name in said]
+    answer = await client.call("emit", {"messages": messages})
+    await client.call("update", {"uri": own})
+    await eventually(lambda: {"uri": own} in stream.params("notifications/resources/updated"))
+    assert (len(answer.messages), len(stream.messages)) == (2, 2)
+    assert b"example.com" not in answer.raw + stream.raw
+
+
+@pytest.mark.parametrize("backend_era", ["modern", "legacy"])
+async def test_an_error_cannot_carry_a_url_past_the_checks(backend, start, backend_era):
+    gateway = await start({"b": await backend(backend_era)})
+    client = await gateway.client("legacy", capabilities={"elicitation": {"form": {}, "url": {}}})
+    page = {"url": "file:///etc/passwd", "message": "Open it", "elicitationId": "1"}
+    for each in (page, page | {"mode": "url"}):
+        error = {"code": -32042, "message": "Visit", "data": {"elicitations": [each]}}
+        answer = await client.call("fail", {"error": error})
+        assert answer.messages[-1].get("error", {}).get("code") != -32042
+
+
+async def test_a_400_is_a_forgotten_session_only_if_the_session_is_gone(backend, start):
+    error = {"jsonrpc": "2.0", "id": None, "error": {"code": -32000, "message": "No such browser session"}}
+    raw = {"prompts/get": {"status": 400, "body": json.dumps(error)}}
+    server = await backend("legacy", "http", quirks={"raw": raw, "forgotten": 400})
+    gateway = await start({"b": server})
+    client = await gateway.client()
+    assert (await client.rpc("prompts/get", {"name": "greet"})).error
+    assert len(server.seen("prompts/get")) == 1
+    await (await gateway.client(user="bob")).names("resources")  # So there is a spare to forget, too.
+    await client.call("forget")
+    assert (await client.call("echo")).value == {}
+
+
+async def test_subscriptions_leave_room_for_calls_on_a_shared_instance(backend, start):
+    gateway = await start({"b": await backend(quirks={"no_journal": True}, isolation="shared")})
+    for user in range(16):
+        client = await gateway.client(user=f"user{user}")
+        await client.listen(*(f"test://{user}/{number}" for number in range(1024)))
+    assert (await (await gateway.client(tenant="globex")).call("echo")).value == {}
