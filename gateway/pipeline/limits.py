@@ -6,10 +6,16 @@ from collections.abc import Sequence
 
 from gateway.base.principal import Principal
 from gateway.config.settings import Limits
+from gateway.config.units import Rate
 from gateway.pipeline.request import Request
 from gateway.pipeline.routing import Target
 from gateway.protocol.errors import OVER_LIMIT, Failure, Refusal
 from gateway.store.interface import Exceeded, Limit, Store
+
+
+def _limit(key: str, bound: Rate | int) -> Limit:
+    """A rate that is changed starts afresh: what was used of the old one says nothing of the new."""
+    return (key if isinstance(bound, int) else f"{key}/{bound.count}/{bound.seconds:g}"), bound
 
 
 @functools.lru_cache(20_000)
@@ -17,7 +23,7 @@ def callers_limits(tenant: str, user: str, limits: Limits, is_stream: bool) -> t
     """They are held until the reply has been sent."""
     kind = "streams" if is_stream else "concurrency"
     return tuple(
-        (f"{scope}_{name}/{key}", getattr(limits, f"{scope}_{name}"))
+        _limit(f"{scope}_{name}/{key}", getattr(limits, f"{scope}_{name}"))
         for name in ("rate", kind)
         for scope, key in (("user", Principal(tenant=tenant, user=user).key), ("tenant", tenant))
     )
@@ -40,9 +46,11 @@ def limits_of(target: Target, request: Request, first_round: bool) -> list[Limit
     if rate and first_round:
         # A URI has endless spellings, so resources are counted by their rule.
         counted = target.item.name if target.item else target.decision.rule
-        wanted.append((f"tool_rate/{(request.caller.key, backend.name, request.method, counted)}", rate))
+        wanted.append(
+            _limit(f"tool_rate/{(request.caller.key, backend.name, request.method, counted)}", rate)
+        )
     if backend.settings.rate and first_round:
-        wanted.append(("backend_rate/" + backend.name, backend.settings.rate))
+        wanted.append(_limit("backend_rate/" + backend.name, backend.settings.rate))
     if backend.settings.concurrency:
         wanted.append(("backend_concurrency/" + backend.name, backend.settings.concurrency))
     return wanted

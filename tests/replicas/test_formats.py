@@ -15,7 +15,7 @@ async def test_a_session_and_a_rate_of_format_1_still_count(backend, start, redi
     server = await redis_server()
     server.client.set("mcp-gateway:1:value:20:sessions/tenant/acme:kept", base64.b64decode(SESSION))
     server.client.set(
-        "mcp-gateway:1:rate:user_rate/4:acme:bob", f"{(server.client.time()[0] + 3600) * 1000}.0000"
+        "mcp-gateway:1:rate:user_rate/4:acme:bob/1200/60", f"{(server.client.time()[0] + 3600) * 1000}.0000"
     )
     secrets = ["a newer secret, which is the one that seals", SECRET]
     gateway = await start({"b": await backend()}, redis=server.url, secret=secrets)
