@@ -1,13 +1,15 @@
+#!lua
 -- All that one replica has to say to Redis at one moment, done atomically and on Redis's clock.
 --
 -- ARGV: the key prefix, the replica's id, the batch as MessagePack, then the values that it refers to.
+-- With the first line, a Redis that is full or read-only refuses the whole script, never a part.
 
 local prefix, me = ARGV[1], ARGV[2]
 local batch = cmsgpack.unpack(ARGV[3])
 local clock = redis.call("TIME")
 local now = clock[1] * 1000 + clock[2] / 1000
 local KEEP_MS, TABLE_MS = 3600000, 90 * 86400000
-local INBOX_MS, INBOX_LENGTH = 30000, 100000
+local INBOX_MS, LONGEST_MS = 30000, 3650 * 86400000
 
 local replicas = prefix .. "replicas"
 local alive = {}
@@ -39,19 +41,30 @@ function steps.resign(name)
   return redis.call("GET", key) == me and redis.call("DEL", key)
 end
 
--- To one replica, or with no name to all the others.
+-- To one replica, or with no name to all the others. An inbox that has overflowed is left one empty message.
+local opened = {}
 function steps.send(to, value)
   for _, name in ipairs(to == "" and names or { to }) do
     local inbox = prefix .. "inbox:" .. name
-    if name ~= me and alive[name] and redis.call("LLEN", inbox) < INBOX_LENGTH then
+    if name ~= me and alive[name] then
+      if not opened[inbox] and (redis.call("MEMORY", "USAGE", inbox, "SAMPLES", 0) or 0) > batch.max_inbox then
+        redis.call("DEL", inbox)
+        redis.call("RPUSH", inbox, "")
+      end
       redis.call("RPUSH", inbox, ARGV[value])
-      redis.call("PEXPIRE", inbox, INBOX_MS)
+      opened[inbox] = opened[inbox] or redis.call("PEXPIRE", inbox, INBOX_MS)
     end
   end
   return true
 end
 
-function steps.put(shelf, name, value, ttl, capacity)
+-- Redis takes no time to live that Lua would write with an exponent.
+local function whole(ms)
+  return math.ceil(math.min(ms, LONGEST_MS))
+end
+
+function steps.put(shelf, name, value, seconds, capacity)
+  local ttl = whole(seconds * 1000)
   local index, values = prefix .. "shelf:" .. shelf, prefix .. "value:" .. #shelf .. ":" .. shelf .. ":"
   local newest = redis.call("ZRANGE", index, -1, -1, "WITHSCORES")[2]
   redis.call("SET", values .. name, ARGV[value], "PX", ttl)
@@ -136,7 +149,7 @@ local function take(limits)
       if held_by_others(name) + (mine[name] or 0) >= limit then return position, 1000 end
     else
       local excess = backlog(name) + limit[2] * 1000 / limit[1] - limit[2] * 1000
-      if excess > 0.001 then return position, math.ceil(excess) end
+      if excess > 0.001 then return position, whole(excess) end
     end
   end
   for _, pair in ipairs(limits) do
@@ -157,7 +170,7 @@ end
 
 for name, ms in pairs(refilled) do
   if ms > 0 then
-    redis.call("SET", prefix .. "rate:" .. name, string.format("%.4f", now + ms), "PX", math.ceil(ms))
+    redis.call("SET", prefix .. "rate:" .. name, string.format("%.4f", now + ms), "PX", whole(ms))
   end
 end
 for name, count in pairs(mine) do

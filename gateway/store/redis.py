@@ -7,7 +7,6 @@ concurrent calls, values, leases and messages. Each replica reads its messages f
 import asyncio
 import hashlib
 import logging
-import math
 import secrets
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -38,10 +37,11 @@ ALIVE_SECONDS = 5
 """A replica that is silent for this long loses its leases and its share of the concurrency limits."""
 RESTATE_SECONDS = 600
 MAX_UNSENT = 128 * 2**20
+MAX_INBOX = 256 * 2**20
 
 _UP = Gauge("mcp_gateway_redis_up", "1 while Redis answers")
 _ERRORS = Counter("mcp_gateway_redis_errors_total", "Commands that failed or took too long")
-_pack = msgspec.msgpack.Encoder(enc_hook=int).encode
+_pack = msgspec.msgpack.Encoder(enc_hook=float).encode  # For counts and durations: Lua has only floats.
 
 
 class _Batch:
@@ -97,10 +97,13 @@ class RedisStore:
         self._local = MemoryStore()
         """Counts what this replica holds, and decides alone while Redis is away."""
         self._restate: set[str] = set()
+        self._in_doubt: set[str] = set()
+        """Limits of which Redis may think that we hold more than we do."""
         self._batch = _Batch()
         self._flushing: asyncio.Task[None] | None = None
         self._sent = 0
         self._received: dict[str, int] = {}
+        """The latest message of each replica that there has been."""
         self._reading: asyncio.Task[None] | None = None
         self._beating: asyncio.Task[None] | None = None
         self._problem = ""
@@ -131,10 +134,7 @@ class RedisStore:
 
     async def put(self, shelf: str, key: str, value: bytes, seconds: float, capacity: int) -> list[str]:
         position = self._available_batch().refer(value)
-        return [
-            old.decode()
-            for old in await self._ask("put", shelf, key, position, math.ceil(seconds * 1000), capacity)
-        ]
+        return [old.decode() for old in await self._ask("put", shelf, key, position, seconds, capacity)]
 
     async def get(self, shelf: str, key: str) -> bytes | None:
         value: bytes | None = await self._ask("get", shelf, key)
@@ -163,7 +163,7 @@ class RedisStore:
         self._local.subscribe(topic, handler)
 
     def send(self, replica: str, topic: str, event: object, room: int = MAX_UNSENT) -> bool:
-        """To one other replica, or with no name to all. Messages arrive in order, or LOST is published."""
+        """To one replica, or with no name to all others. If True, it arrives in order or is LOST."""
         if not self.up or self._batch.size > room:
             return False
         self._sent += 1
@@ -203,17 +203,21 @@ class RedisStore:
 
     async def _run(self, batch: _Batch) -> Any:
         keys, self._restate = self._restate, set()
-        if not self.up:
-            raise StoreDown
         holding = self._local.held
         keys.update([key for limits in batch.takes for key, _ in limits if key in holding])
-        held = {key: holding.get(key, 0) for key in keys}
-        arguments: list[Any] = [
-            self._prefix,
-            self.replica,
-            _pack({"held": held, "takes": batch.takes, "steps": batch.steps}),
-        ]
-        return await self._guarded(self._script(args=[*arguments, *batch.values]), batch.size / 2**24)
+        try:
+            if not self.up:
+                raise StoreDown
+            return await self._evaluate(batch, {key: holding.get(key, 0) for key in keys})
+        except StoreDown:
+            taken = (key for limits in batch.takes for key, limit in limits if isinstance(limit, int))
+            self._in_doubt.update(keys, taken)
+            raise
+
+    def _evaluate(self, batch: _Batch, held: dict[str, int]) -> Awaitable[Any]:
+        packed = _pack({"held": held, "takes": batch.takes, "steps": batch.steps, "max_inbox": MAX_INBOX})
+        command = self._script(args=[self._prefix, self.replica, packed, *batch.values])
+        return self._guarded(command, batch.size / 2**24)
 
     def _conclude(self, batch: _Batch, results: list[Any], refused: list[list[int]]) -> None:
         refusals = {number: Exceeded(position, wait / 1000) for number, position, wait in refused}
@@ -252,6 +256,7 @@ class RedisStore:
         self._problem = problem
         if self.up:
             self.up, self.others = False, set()
+            self._in_doubt.update(self._local.held)
             _UP.set(0)
             if self._reading and self._reading is not asyncio.current_task():
                 self._reading.cancel()
@@ -261,8 +266,10 @@ class RedisStore:
         with suppress(StoreDown):
             await self._guarded(self._redis.connection_pool.disconnect())
             self.epoch = (await self._guarded(self._redis.info("server"), 2)).get("run_id", "")
+            await self._evaluate(_Batch(), {})  # One that is full or read-only answers INFO.
             self.up, self.up_since = True, time.monotonic() if self._problem else 0
-            self._restate.update(self._local.held)
+            self._restate.update(self._local.held, self._in_doubt)
+            self._in_doubt.clear()
             await self._heartbeat(expect_known=False)
             self._reading = spawn(self._read())
             # Whatever was under way between us and the others is in doubt.
@@ -288,9 +295,6 @@ class RedisStore:
             if time.monotonic() - restated > RESTATE_SECONDS:
                 restated = time.monotonic()
                 self._restate.update(self._local.held)  # Before their keys expire.
-                self._received = {
-                    name: count for name, count in self._received.items() if name in self.others
-                }
             with suppress(StoreDown):
                 await (self._heartbeat(expect_known=True) if self.up else self._recover())
 
@@ -305,6 +309,9 @@ class RedisStore:
                     self._receive(sealed)
 
     def _receive(self, sealed: bytes) -> None:
+        if not sealed:
+            log.error("messages from other replicas came faster than they were read, and some are lost")
+            return self.publish(LOST, {"replica": self.replica})
         plain = self._sealer.open(sealed, "message")
         if plain is None:
             return log.error(
