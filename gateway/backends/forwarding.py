@@ -21,6 +21,7 @@ from gateway.store.redis import MAX_UNSENT, RedisStore
 MAX_PARKED = 10_000
 _FORWARDED = Counter("mcp_gateway_forwarded_total", "Calls sent to the replica that owns their instance")
 _AS_THEY_ARE = ("method", "params", "credentials", "capabilities", "log_level", "session", "mirrored")
+_ERRORS: dict[str, type[RpcError]] = {kind.__name__: kind for kind in (NotSent, Failure, Refusal, RpcError)}
 
 
 class Forwarder:
@@ -52,13 +53,15 @@ class Forwarder:
         self._waiting[number] = (replica, call, asyncio.Future())
         try:
             reply = await self._waiting[number][2]
-        except asyncio.CancelledError:
-            self._send(replica, number, cancel=True)
+        except (asyncio.CancelledError, Failure):  # A call that was given up for lost may yet arrive.
+            self._send(replica, number, 2 * MAX_UNSENT, cancel=True)
             raise
         finally:
             del self._waiting[number]
         if "error" in reply:
-            raise _revived(reply["error"])
+            error = _ERRORS[reply["kind"]].__new__(_ERRORS[reply["kind"]], reply["error"]["message"])
+            vars(error).update(reply["error"])
+            raise error
         result: Json = reply["result"]
         return result
 
@@ -103,19 +106,18 @@ class Forwarder:
         )
         try:
             result = await self._serve(message["backend"], call)
-        except RpcError as error:
-            fields = error.as_json() | {"reason": error.reason, "detail": error.detail}
-            kind = next(kind for kind in _ERRORS if isinstance(error, kind))
-            self._send(origin, number, 2 * MAX_UNSENT, error=fields | {"kind": kind.__name__})
-        else:
             ticket = _ticket(call, result)
             if not self._send(origin, number, MAX_UNSENT, result=result):
-                failure = {
-                    "kind": "Failure",
-                    "reason": "overloaded",
-                    "detail": "too much is waiting for Redis",
-                }
-                self._send(origin, number, 2 * MAX_UNSENT, error=backend_lost("").as_json() | failure)
+                raise backend_lost("too much is waiting for Redis")
+        except RpcError as error:
+            self._fail(origin, number, error)
+        except BaseException:
+            self._fail(origin, number, backend_lost("the replica that owns the instance gave the call up"))
+            raise
+
+    def _fail(self, origin: str, number: int, error: RpcError) -> None:
+        kind = next(name for name, kind in _ERRORS.items() if isinstance(error, kind))
+        self._send(origin, number, 2 * MAX_UNSENT, error=vars(error), kind=kind)
 
     def _lost(self, event: Json) -> None:
         everyone = event["replica"] == self._store.replica
@@ -130,14 +132,3 @@ class Forwarder:
 def _ticket(call: Call, result: Json) -> str | None:
     state = result.get("requestState")
     return state if call.session and isinstance(state, str) and len(state) <= 64 else None
-
-
-_ERRORS = (NotSent, Failure, Refusal, RpcError)
-
-
-def _revived(fields: Json) -> RpcError:
-    if fields["kind"] == "RpcError":
-        return RpcError(fields["code"], fields["message"], fields.get("data"))
-    kind = {"NotSent": NotSent, "Failure": Failure, "Refusal": Refusal}[fields["kind"]]
-    error: RpcError = kind(fields["reason"], fields["message"], code=fields["code"], detail=fields["detail"])
-    return error

@@ -35,6 +35,7 @@ class Ownership:
         self._upstreams = upstreams
         self._forwarder = Forwarder(store, self._serve_forwarded, limits_of)
         self._mine: set[tuple[str, Owner]] = set()
+        self._claiming: list[tuple[str, Owner]] = []
         self._theirs: Cache[tuple[str, Owner], str] = Cache(MAX_KNOWN)
         self._leaving = False
         self.changed = Paced(self._tell_others)
@@ -67,7 +68,11 @@ class Ownership:
     async def _claim(self, key: tuple[str, Owner], settle: bool = True) -> str:
         if settle and self._store.up:
             await asyncio.sleep(max(0, self._store.up_since + SETTLE_SECONDS - time.monotonic()))
-        holder = await self._store.claim(encode(key).decode())
+        self._claiming.append(key)
+        try:
+            holder = await self._store.claim(encode(key).decode())
+        finally:
+            self._claiming.remove(key)
         if holder == self._store.replica:
             self._mine.add(key)
         else:
@@ -81,7 +86,10 @@ class Ownership:
         if upstream is None:
             raise backend_down("the replica that held its lease no longer has this backend")
         resumes = "requestState" in call.params and upstream.backend.is_running(call.owner)
-        if not resumes and (self._leaving or (name, call.owner) not in self._mine):
+        key = (name, call.owner)
+        if not (resumes or self._leaving or key in self._mine):
+            await self._claim(key)  # It may be ours unawares: by a claim whose answer nobody waited for.
+        if not resumes and (self._leaving or key not in self._mine):
             raise NotSent("moved", "The instance has moved.")
         return await upstream.backend.call(call)
 
@@ -125,7 +133,7 @@ class Ownership:
             if upstream.settings.command or not self._leaving
             for owner in upstream.backend.owners()
             if upstream.needs_owner(owner)
-        }
+        }.union(self._claiming)  # Their answers would say "ours" of a lease that is gone.
         unused, self._mine = self._mine - used, self._mine & used
         await asyncio.gather(*(self._store.resign(encode(key).decode()) for key in unused))
 

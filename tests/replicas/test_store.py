@@ -1,0 +1,170 @@
+"""Two stores in this process, on a real Redis: for moments too short to hit from outside."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from gateway.backends.call import Call, Owner
+from gateway.base.principal import Principal
+from gateway.base.sealing import Sealer
+from gateway.config.redis import RedisSettings
+from gateway.config.settings import Limits
+from gateway.config.units import Rate
+from gateway.pipeline.ownership import Ownership
+from gateway.protocol.errors import Failure, Refusal, missing_capability
+from gateway.store import redis
+from gateway.store.interface import LOST, StoreDown
+from gateway.store.memory import MemoryStore
+from tests.support.cluster import SECRET
+from tests.support.waiting import eventually
+
+CALL = Call(Owner(), Principal(tenant="acme", user="alice"), "tools/call", {}, Limits(), {})
+
+
+class Replica:
+    """With one backend, whose instance starts on a call and answers with `work()`."""
+
+    name, settings = "b", SimpleNamespace(command="child")
+    catalog = SimpleNamespace(doubt=list, reports=list)
+
+    def __init__(self, url):
+        self.store = redis.RedisStore(RedisSettings(url=url), Sealer([SECRET]))
+        self.ownership = Ownership(self.store, lambda: {"b": self}, lambda tenant: Limits())
+        self.backend, self.running, self.lost = self, set(), []
+        self.work = lambda: {"by": self.store.replica}
+        self.store.subscribe(LOST, lambda event: self.lost.append(event["replica"]))
+
+    def needs_owner(self, owner):
+        return True
+
+    def owners(self):
+        return self.running
+
+    async def learn_era(self, call):
+        pass
+
+    async def call(self, call):
+        self.running.add(call.owner)
+        return self.work()
+
+    async def ask(self):
+        async with asyncio.timeout(10):
+            return await self.ownership.call(self, CALL)
+
+
+@pytest.fixture
+async def server(redis_server):
+    return await redis_server()
+
+
+@pytest.fixture
+async def replicas(server, monkeypatch):
+    monkeypatch.setattr(redis, "BEAT_SECONDS", 0.05)
+    both = [Replica(server.url) for _ in range(2)]
+    for replica in both:
+        await replica.store.start()
+    await eventually(lambda: both[1].store.replica in both[0].lost)
+    await asyncio.sleep(0.15)  # Leases are first tended a moment after the start.
+    yield both
+    await asyncio.gather(*(replica.ownership.close() for replica in both))
+    await asyncio.gather(*(replica.store.close() for replica in both))
+
+
+async def test_slots_given_back_during_an_outage_are_free_after_it(server, replicas):
+    first, second = (replica.store for replica in replicas)
+    before, during = [("before", 1)], [("during", 1)]
+    assert await first.take(before) is None
+    server.freeze()
+    assert await first.take(during) is None  # Redis will run this too, when it wakes.
+    first.release(before + during)
+    server.thaw()
+    await eventually(lambda: first.up and second.up)
+    await first.get("any", "thing")
+    assert await second.take(before + during) is None
+
+
+@pytest.mark.parametrize(
+    ("fault", "cure"),
+    [("CONFIG SET maxmemory 1", "CONFIG SET maxmemory 0"), ("REPLICAOF 127.0.0.1 0", "REPLICAOF NO ONE")],
+    ids=["full", "read-only"],
+)
+async def test_a_redis_that_takes_no_writes_is_down_until_it_does(server, replicas, fault, cure):
+    replica, store = replicas[0], replicas[0].store
+    replica.lost.clear()
+    server.client.execute_command(fault)
+    for _ in range(10):
+        with pytest.raises(StoreDown):
+            await store.put("shelf", "key", b"value", 60, 1)
+        await asyncio.sleep(redis.BEAT_SECONDS)
+    assert replica.lost.count(store.replica) == 1
+    server.client.execute_command(cure)
+    await eventually(lambda: store.up)
+    assert await store.put("shelf", "key", b"value", 60, 1) == []
+
+
+async def test_an_inbox_that_overflows_is_emptied_and_both_ends_learn_of_it(server, replicas, monkeypatch):
+    monkeypatch.setattr(redis, "MAX_INBOX", 100_000)
+    sender, receiver = (replica.store for replica in replicas)
+    receiver._reading.cancel()
+    for replica in replicas:
+        replica.lost.clear()
+    for _ in range(20):
+        sender.send(receiver.replica, "flood", {"text": "x" * 30_000})
+        await sender.get("any", "thing")
+    assert server.client.llen(f"mcp-gateway:1:inbox:{receiver.replica}") <= 5
+    receiver._reading = asyncio.create_task(receiver._read())
+    await eventually(lambda: all(receiver.replica in replica.lost for replica in replicas))
+
+
+async def test_a_lease_whose_claimer_has_left_is_still_served(replicas):
+    first, second = replicas
+    await first.store.claim('["b",["","",""]]')
+    assert await second.ask() == {"by": first.store.replica}
+
+
+async def test_a_lease_is_not_resigned_while_a_claim_is_under_way(replicas):
+    first, second = replicas
+    await first.ask()
+    first.running.clear()
+    await asyncio.gather(first.ownership._claim(("b", Owner()), False), first.ownership._resign_unused())
+    assert await first.ask() == await second.ask()
+
+
+async def test_a_call_that_was_given_up_for_lost_does_not_run_on(replicas):
+    owner, other = replicas
+    await owner.ask()
+    owner.call = lambda call: asyncio.Future()
+    asking = asyncio.create_task(other.ask())
+    await eventually(lambda: owner.ownership._forwarder.serving)
+    other.store.publish(LOST, {"replica": owner.store.replica}, everywhere=False)
+    with pytest.raises(Failure, match="may have run"):
+        await asking
+    await eventually(lambda: not owner.ownership._forwarder.serving, 5)
+
+
+async def test_a_forwarded_call_ends_as_it_would_have_at_home(replicas):
+    owner, other = replicas
+    await owner.ask()
+
+    def refuse():
+        raise missing_capability({"roots": {}})
+
+    owner.work = refuse
+    with pytest.raises(Refusal) as refusal:
+        await other.ask()
+    assert vars(refusal.value) == vars(missing_capability({"roots": {}}))
+    owner.work = lambda: 1 / 0
+    with pytest.raises(Failure, match="may have run"):
+        await other.ask()
+
+
+@pytest.mark.parametrize("rate", ["1/900ms", "1/1.9s", "3/hour"])
+async def test_a_rate_is_the_same_in_redis_as_in_memory(replicas, rate):
+    limits = [("rate", Rate.parse(rate))]
+    shared, alone = [
+        await asyncio.gather(*(store.take(limits) for _ in range(4)))
+        for store in (replicas[0].store, MemoryStore())
+    ]
+    assert shared.count(None) == alone.count(None)
+    assert shared[-1].retry_after == pytest.approx(alone[-1].retry_after, abs=0.3)
