@@ -107,7 +107,7 @@ class Sessions:
             agreement = msgspec.json.decode(plain, type=Agreement)
             known = self._known.setdefault(session_id, Session(session_id, user, agreement))
             if not known.renew_at:
-                known.agreement = agreement
+                self._catch_up(known, agreement)
         elif known is None:
             raise unknown_session()
         elif known.epoch == store.epoch:  # Otherwise the store has lost it, and our copy puts it back.
@@ -115,6 +115,14 @@ class Sessions:
             raise unknown_session()
         await self.save(known)
         return known
+
+    def _catch_up(self, session: Session, stored: Agreement) -> None:
+        ours = session.agreement
+        ours.log_level = stored.log_level
+        for uri in stored.subscriptions ^ ours.subscriptions:
+            self._apply(
+                {"session": session.id, "unsubscribe" if uri in ours.subscriptions else "subscribe": uri}
+            )
 
     async def save(self, session: Session) -> None:
         runtime, idle = self._runtime, self._runtime.limits_of(session.user.tenant).session_idle

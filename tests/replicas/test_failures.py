@@ -10,6 +10,7 @@ from collections import Counter
 import psutil
 import pytest
 
+from gateway.store.redis import ALIVE_SECONDS
 from tests.core.test_confirmation import ECHO
 from tests.core.test_instances import pid_of
 from tests.core.test_questions import retry
@@ -140,3 +141,29 @@ async def test_an_emptied_redis_gets_its_sessions_back(backend, start_cluster):
     await cluster.stop()
     await cluster.start()
     assert (await client.rpc("ping")).status == 200
+
+
+async def test_a_stream_catches_up_with_the_subscriptions_that_its_replica_missed(backend, start_cluster):
+    server = await backend("legacy", replicate=True)
+    cluster = await start_cluster({"b": server}, limits={"session_idle": "5s"})
+    deaf, other = cluster.replicas
+    client = await deaf.client("legacy")
+    stream = await client.listen("test://secret")
+    deaf.process.send_signal(signal.SIGSTOP)
+    try:
+        redis, living, frozen_at = cluster.redis.client, "mcp-gateway:1:replicas", time.time()
+        await eventually(lambda: redis.zcount(living, (frozen_at + ALIVE_SECONDS + 0.3) * 1000, "+inf"))
+        redis.zpopmin(living)  # As after five seconds of silence.
+        client.urls = other.urls()
+        assert (await client.rpc("resources/subscribe", {"uri": "test://public"})).result == {}
+        assert (await client.rpc("resources/unsubscribe", {"uri": "test://secret"})).result == {}
+    finally:
+        deaf.process.send_signal(signal.SIGCONT)
+    client.urls = deaf.urls()
+
+    async def heard():
+        await client.call("update", {"uri": "test://public"})
+        return stream.params("notifications/resources/updated")
+
+    await eventually(heard, 8)
+    await eventually(lambda: server.seen("resources/unsubscribe"))
