@@ -4,6 +4,7 @@ import asyncio
 import re
 import subprocess
 
+import psutil
 import pytest
 
 from tests.core.test_confirmation import ECHO
@@ -99,7 +100,7 @@ def certificate(tmp_path):
     return files | {"ca": files["cert"]}
 
 
-async def test_tls_with_a_private_authority(backend, start, start_cluster, redis_server, certificate):
+async def test_tls_with_a_private_authority(backend, start_cluster, redis_server, certificate):
     port = free_port()
     await redis_server(
         f"tls-port {port}",
@@ -111,8 +112,13 @@ async def test_tls_with_a_private_authority(backend, start, start_cluster, redis
     url = f"rediss://:{QUOTED}@127.0.0.1:{port}"
     cluster = await start_cluster({"b": await backend()}, redis={"url": url, "tls": certificate})
     assert (await (await cluster.client("legacy")).call("echo")).value == {}
-    untrusting = await start({}, redis=url, secret="x" * 32)
-    assert "certificate verify failed" in untrusting.log
+    untrusting = cluster.replicas[0]
+    await untrusting.stop()
+    cluster.config["redis"] = url
+    cluster.write_config()
+    starting = asyncio.create_task(untrusting.start())  # It is never ready, since it knows no revocations.
+    await eventually(lambda: "certificate verify failed" in untrusting.log)
+    starting.cancel()
     assert QUOTED not in untrusting.log
 
 
@@ -136,3 +142,36 @@ async def test_sentinel_fails_over(backend, start_cluster, redis_server):
     await cluster.reaches("mcp_gateway_redis_up", 0)
     await cluster.reaches("mcp_gateway_redis_up", 2)
     assert [await pid_of(client) for _ in range(2)] == [pid, pid]
+
+
+async def test_a_changed_rate_holds_at_once_and_no_limit_is_too_large(backend, start_cluster):
+    limits = {"user_rate": "1/day"}
+    cluster = await start_cluster({"b": await backend("modern", "http")}, limits=limits)
+    client = await cluster.client()
+    assert [(await client.call("echo")).status for _ in range(2)] == [200, 429]
+    limits |= {"user_rate": "3/hour"}
+    await cluster.reloading(cluster.write_config)
+    assert [(await client.call("echo")).status for _ in range(4)] == [200, 200, 200, 429]
+    most = 10**15 - 1
+    limits |= {"user_sessions": most, "user_concurrency": most, "session_idle": f"{most}d"}
+    limits |= {"tenant_rate": f"{most}/ms", "user_rate": f"4/{most}d"}
+    await cluster.reloading(cluster.write_config)
+    client = await cluster.client("legacy")
+    assert [(await client.call("echo")).status for _ in range(4)] == [200, 200, 200, 429]
+    assert await cluster.metric("mcp_gateway_redis_errors_total") == 0
+
+
+async def test_a_stream_that_opens_elsewhere_does_not_strand_a_subscription(backend, start_cluster):
+    cluster = await start_cluster({"b": await backend("legacy")})
+    first, second = cluster.replicas
+    client = await first.client("legacy")
+    child = psutil.Process(await pid_of(client))
+    await client.names("resources")
+    child.suspend()
+    try:
+        subscribing = asyncio.create_task(client.rpc("resources/subscribe", {"uri": "test://public"}))
+        await first.reaches("mcp_gateway_open_requests", 1)
+        await client.send(method="GET", url=second.url)
+    finally:
+        child.resume()
+    assert (await asyncio.wait_for(subscribing, 10)).result == {}
