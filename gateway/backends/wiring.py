@@ -35,10 +35,10 @@ class Wiring:
                 self._launcher, call, self._max_size, ErrorLog(self._name, self._redact(call.caller))
             )
         # Imported here: the HTTP library is a third of the start-up time, which stdio backends need not pay.
-        from gateway.backends import http, http_client
+        from gateway.backends import http_client, http_sse, streamable
 
         self._client = self._client or http_client.HttpClient(self._settings, self._max_size)
-        kind = http.HttpWithSse if self._settings.type == "sse" else http.StreamableHttp
+        kind = http_sse.HttpWithSse if self._settings.type == "sse" else streamable.StreamableHttp
         return kind(self._client, self._settings, call)
 
     async def close(self) -> None:
