@@ -5,17 +5,15 @@ and the client's retry resumes it.
 """
 
 import asyncio
-import time
 from collections.abc import Callable, Set
 from contextlib import AsyncExitStack
 
-from gateway.backends.adapter import Adapter, wants_log
+from gateway.backends.adapter import Adapter
 from gateway.backends.call import ABANDON, IDENTITY, Call
 from gateway.backends.parking import Conversation, Parking
 from gateway.backends.peer import Exchange, Peer
-from gateway.backends.subscribers import Subscribers
 from gateway.backends.transport import backend_down, bad_reply
-from gateway.base.cache import Cache
+from gateway.backends.unasked import Unasked
 from gateway.protocol import errors, messages, questions
 from gateway.protocol.errors import Failure, Refusal, RpcError
 from gateway.protocol.messages import LEGACY, LOG_LEVELS, Json, notification, object_at, without
@@ -25,7 +23,6 @@ _OFFERS: dict[str, Json] = {"elicitation": {"form": {}, "url": {}}, "sampling": 
 _APPS = {messages.APPS: {"mimeTypes": ["text/html;profile=mcp-app"]}}
 _AFRESH = "afresh"
 """The state of a call that has ended, and whose retry is therefore a new one."""
-RECENT_SECONDS = 1
 
 
 async def shake_hands(peer: Peer, call: Call, relay: Set[str]) -> Json:
@@ -49,17 +46,10 @@ class HandshakeAdapter(Adapter):
         to_session: Callable[[str, Json], None],
     ) -> None:
         super().__init__(peer, greeting)
-        peer.listener = self
+        self._unasked = peer.listener = Unasked(self, relay, to_session)
         self._version: str = greeting["protocolVersion"]
-        self._relay = relay
         self._parking = parking
-        self._to_session = to_session
         self._log_level = len(LOG_LEVELS) if "logging" in self.capabilities else 0
-        self._url_askers: Cache[str, str] = Cache(1024)
-        self._subscribers = Subscribers(peer)
-        self._silent: set[str] = set()
-        """Tools and prompts that have run with no question asked, and so are the last to be suspected."""
-        self._asked_at = 0.0
         # The 2025 tasks are another protocol than the extension, and 2024 servers complete without saying so.
         extensions = without(object_at(self.capabilities, "extensions"), messages.TASKS)
         self.capabilities = without(self.capabilities, "tasks") | {"extensions": extensions}
@@ -131,20 +121,14 @@ class HandshakeAdapter(Adapter):
             return self._input_required(
                 conversation.call, asked, self._parking.park(conversation, self._give_up)
             )
-        if conversation.questions:
-            self._hand_over(conversation)
-        if self._asked_at < conversation.resumed_at and not conversation.asked:
-            self._silent.add(conversation.subject)
+        self._unasked.ended(conversation)
         if isinstance(outcome, dict):
             outcome["resultType"] = "complete"
             return outcome
         return self._translate(outcome, conversation.call)
 
     def _input_required(self, call: Call, asked: Json, state: str) -> Json:
-        for question in asked.values():
-            name = object_at(question, "params").get("elicitationId")
-            if call.session and isinstance(name, str) and len(name) <= 256:
-                self._url_askers.put(name, call.session, 3600)
+        self._unasked.expect_completions(asked, call.session)
         return {"resultType": "input_required", "inputRequests": asked, "requestState": state}
 
     def _translate(self, error: RpcError, call: Call) -> Json:
@@ -166,88 +150,13 @@ class HandshakeAdapter(Adapter):
         self.peer.cancel(conversation)
         for key in conversation.questions:
             conversation.call.notify(notification(questions.WITHDRAWN, {"key": key}))
-        self._hand_over(conversation)
+        self._unasked.hand_over(conversation)
         conversation.settle(Failure("cancelled", "The call was given up."))
-
-    def _hand_over(self, conversation: Conversation) -> None:
-        """A question that was put on this call by elimination may have been another's."""
-        unanswered, conversation.questions = conversation.questions, {}
-        for question in unanswered.values():
-            if conversation.guessed:
-                self.asked(question, None)
-            else:
-                self.peer.refuse(question, "The call has ended.", errors.INTERNAL_ERROR)
-
-    def _candidates(self, during: Exchange | None) -> list[Conversation]:
-        """The calls that a message may belong to, the likeliest first."""
-        calls = [
-            each
-            for each in ([during] if during else self.peer.open.values())
-            if isinstance(each, Conversation) and (during or each.call.method in questions.ASKING_METHODS)
-        ]
-        # Servers tend to ask at once, and in the order of the calls. Failing that, the newest is the guess.
-        recent = time.monotonic() - RECENT_SECONDS
-        return sorted(
-            calls if during else self.unambiguous(calls),
-            key=lambda each: (
-                each.parked,
-                each.subject in self._silent,
-                len(each.questions),
-                each.resumed_at < recent,
-                abs(each.resumed_at - recent),
-            ),
-        )
-
-    def asked(self, message: Json, during: Exchange | None) -> None:
-        if not questions.is_relayable(message, self._relay):
-            return self.peer.refuse(message, "The gateway does not relay this request.")
-        calls = [each for each in self._candidates(during) if each.call.method in questions.ASKING_METHODS]
-        able = [each for each in calls if not questions.lacking(message, each.call.capabilities)]
-        if not calls:
-            return self.peer.refuse(message, "The gateway cannot tell which call this request belongs to.")
-        if not able:
-            needed = questions.lacking(message, calls[0].call.capabilities) or {}
-            calls[0].call.notify(notification(questions.UNANSWERABLE, needed))
-            return self.peer.refuse(
-                message, f"The client does not support this {next(iter(needed))} request."
-            )
-        open_questions = [*able[0].questions.values(), message]
-        too_large = len(messages.encode(open_questions)) > able[0].call.limits.output_size
-        if too_large or len(open_questions) > questions.MAX_QUESTIONS:
-            return self.peer.refuse(message, "Too many or too large requests.", errors.INVALID_REQUEST)
-        able[0].guessed |= len(calls) > 1
-        self._asked_at = time.monotonic()
-        if len(calls) == 1:
-            self._silent.discard(calls[0].subject)
-        return able[0].add(message)
-
-    def told(self, method: str, params: Json, during: Exchange | None) -> None:
-        if method == "notifications/message":
-            for conversation in self._candidates(during):
-                if wants_log(conversation.call, params):
-                    return conversation.notify(notification(method, params))
-        elif method in messages.LIST_CHANGES:
-            self.on_change(messages.LIST_CHANGES[method])
-        elif method == "notifications/resources/updated":
-            self._subscribers.updated(notification(method, params))
-        elif method == "notifications/cancelled":
-            for each in self.peer.open.values():
-                if isinstance(each, Conversation):
-                    for key in [
-                        key for key, one in each.questions.items() if one["id"] == params.get("requestId")
-                    ]:
-                        each.withdraw(key)
-        elif method == "notifications/elicitation/complete":
-            name = str(params.get("elicitationId"))
-            if session := self._url_askers.get(name):
-                self._url_askers.discard(name)
-                self._to_session(session, notification(method, {"elicitationId": name}))
-        return None
 
     async def _listen(self, call: Call) -> Json:
         """List changes come unasked."""
         subscriber = Exchange(call)
         async with AsyncExitStack() as subscriptions:
             for uri in call.params["notifications"].get("resourceSubscriptions", ()):
-                await subscriptions.enter_async_context(self._subscribers.to(uri, subscriber))
+                await subscriptions.enter_async_context(self._unasked.subscribers.to(uri, subscriber))
             return await self.stay(subscriber)

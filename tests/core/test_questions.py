@@ -240,3 +240,16 @@ async def test_a_question_outlives_the_call_that_it_was_wrongly_put_on(backend, 
     known_silent = await client.begin("tools/call", LONG)
     assert (await client.rpc("tools/call", ASK)).value == [[YES]]
     assert known_silent.params(FORM["method"]) == []
+
+
+async def test_a_question_is_not_handed_over_to_another_client(backend, start):
+    server = await backend("legacy")
+    gateway = await start({"b": server})
+    one, other = [await gateway.client("legacy", capabilities=EVERYTHING, client=name) for name in "ab"]
+    running = await one.begin("tools/call", LONG, id="long")
+    await one.call("emit", {"messages": [{"jsonrpc": "2.0", "id": "asked", **FORM}]})
+    await eventually(lambda: running.params("elicitation/create"))
+    others = await other.begin("tools/call", LONG)
+    await one.notify("notifications/cancelled", {"requestId": "long"})
+    await eventually(lambda: any(message["id"] == "asked" for message in server.seen(None)), 5)
+    assert others.params("elicitation/create") == []
