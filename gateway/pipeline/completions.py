@@ -1,7 +1,7 @@
 """`completion/complete`, under the decision that would govern the prompt or resource itself."""
 
 from gateway.pipeline.calls import send
-from gateway.pipeline.catalog import SERVER
+from gateway.pipeline.listings import SERVER
 from gateway.pipeline.output import signed
 from gateway.pipeline.params import data_of, passed_on
 from gateway.pipeline.request import Request

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from gateway.base.cache import Cache
@@ -17,13 +18,20 @@ MAX_ITEM_SIZE = 2**20
 MAX_URI_LENGTH = 8192
 MAX_REMEMBERED = 20_000
 
+
+class Kind(NamedTuple):
+    method: str
+    capability: str
+    named_by: str
+
+
 KINDS = {
-    "tools": ("tools/list", "tools", "name"),
-    "prompts": ("prompts/list", "prompts", "name"),
-    "resources": ("resources/list", "resources", "uri"),
-    "resourceTemplates": ("resources/templates/list", "resources", "uriTemplate"),
+    "tools": Kind("tools/list", "tools", "name"),
+    "prompts": Kind("prompts/list", "prompts", "name"),
+    "resources": Kind("resources/list", "resources", "uri"),
+    "resourceTemplates": Kind("resources/templates/list", "resources", "uriTemplate"),
 }
-"""By the field that holds a list: its method, its capability, and the field that names an item."""
+"""By the field that holds a list."""
 
 
 class Withheld(ValueError):
@@ -48,7 +56,7 @@ class Item:
     )
 
     def __init__(self, kind: str, definition: Json, prefix: str) -> None:
-        field = KINDS[kind][2]
+        field = KINDS[kind].named_by
         name = definition.get(field)
         if not isinstance(name, str) or not 0 < len(name) <= MAX_URI_LENGTH:
             raise ValueError(f"it has no usable {field}")
@@ -96,7 +104,7 @@ class ItemMaker:
                 item = self._made[key] = Item(kind, definition, self._prefix)
             except ValueError as problem:
                 self._withheld.put(key, True, 3600)
-                name = str(definition.get(KINDS[kind][2]))
+                name = str(definition.get(KINDS[kind].named_by))
                 report_withheld(self._backend, name, getattr(problem, "reason", "invalid"), str(problem))
         return item
 

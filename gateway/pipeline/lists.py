@@ -6,8 +6,8 @@ from collections import Counter
 from contextlib import suppress
 
 from gateway.pipeline import account_tools
-from gateway.pipeline.catalog import SERVER, Listing
 from gateway.pipeline.items import KINDS, report_withheld
+from gateway.pipeline.listings import SERVER, Listing
 from gateway.pipeline.output import MAX_TTL_MS, signed
 from gateway.pipeline.paging import READ_MORE
 from gateway.pipeline.request import Request
@@ -77,7 +77,7 @@ async def merged_list(runtime: Runtime, request: Request) -> Json:
     if request.params.get("cursor"):
         raise Refusal("malformed", "Unknown cursor: every list comes as one page.")
     kind = _KIND_OF[request.method]
-    upstreams = offering(runtime, request, KINDS[kind][1])
+    upstreams = offering(runtime, request, KINDS[kind].capability)
     listings = await gather(runtime, request, upstreams, kind)
     own = await account_tools.listed(runtime, request) if kind == "tools" else {}
     if upstreams and not listings and not own:
@@ -89,7 +89,9 @@ async def merged_list(runtime: Runtime, request: Request) -> Json:
     else:
         listed = _named(runtime, request, listings, "tools" if kind == "tools" else "prompts")
         listed = [item for item in listed if item["name"] not in own] + list(own.values())
-    hints = [listing.ttl_ms for listing in listings.values() if KINDS[kind][1] in listing.capabilities]
+    hints = [
+        listing.ttl_ms for listing in listings.values() if KINDS[kind].capability in listing.capabilities
+    ]
     complete = hints and len(listings) == len(upstreams)
     return _cacheable({kind: listed}, min(*hints, MAX_TTL_MS) if complete else 0)
 

@@ -1,6 +1,7 @@
 """Every request's way through the gateway: admit, route, decide, call, redact, bound, audit."""
 
 import asyncio
+import functools
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -8,6 +9,7 @@ from collections.abc import Awaitable, Callable
 from gateway.pipeline import account_tools, calls, limits, lists, paging
 from gateway.pipeline.completions import complete
 from gateway.pipeline.items import KINDS
+from gateway.pipeline.listen import listen
 from gateway.pipeline.output import signed
 from gateway.pipeline.request import Request
 from gateway.pipeline.runtime import Runtime
@@ -37,7 +39,7 @@ class Pipeline:
             "prompts/get": calls.call,
             "resources/read": calls.call,
             "completion/complete": complete,
-            LISTEN: self.subscriptions.listen,
+            LISTEN: functools.partial(listen, self.subscriptions),
             **dict.fromkeys(("tasks/get", "tasks/update", "tasks/cancel"), follow_task),
         }
         self.known_methods = {"", *self.steps}

@@ -1,13 +1,14 @@
 """From the name or URI in a request to the backend that has it, and the policy's decision."""
 
 import asyncio
+from itertools import product
 from typing import Literal
 
 import msgspec
 
 from gateway.backends.call import Owner
-from gateway.pipeline.catalog import Listing
 from gateway.pipeline.items import MAX_URI_LENGTH, Item, report_withheld
+from gateway.pipeline.listings import Listing
 from gateway.pipeline.request import Request
 from gateway.pipeline.runtime import Runtime
 from gateway.pipeline.upstream import Upstream
@@ -63,38 +64,41 @@ async def route_name(runtime: Runtime, request: Request, kind: Named, name: obje
     ]
     failure = None
     # Known lists first, so that a call neither waits for a backend that it does not need nor rereads a list.
-    for reread in (False, True):
-        for upstream in candidates:
-            owner = upstream.backend.owner_of(caller, request.session)
-            entry = upstream.catalog.entry(request, kind, owner)
-            listing = entry.listing
-            unread = entry.changed or (listing is None and not entry.failure and not entry.missed)
-            if (reread or unread) and runtime.policies.offers(upstream.name, kind, caller):
-                last = upstream is candidates[-1]
-                try:
-                    patience = None if last else runtime.settings.server.list_timeout
-                    listing = await listing_of(upstream, request, kind, patience)
-                except Failure as error:
-                    entry.missed = True
-                    own_name = name.removeprefix(upstream.prefix)
-                    if not failure and runtime.policies.decide(upstream.name, kind, own_name, caller).allowed:
-                        failure, record.backend = error, upstream.name
-                owner = upstream.backend.owner_of(caller, request.session)
-            item = listing.items.get(name) if listing else None
-            if item is None:
-                continue
-            decision = runtime.policies.decide(upstream.name, kind, item.name, caller)
-            record.backend, record.rule, request.tool_label = upstream.name, decision.rule, name
-            if decision.listed or decision.allowed:
-                if kind == "prompts" or is_pinned(runtime, upstream, item):
-                    return _granted(runtime, request, Target(upstream, owner, decision, item.name, item))
-                record.rule = "tools.lock"
+    for reread, upstream in product((False, True), candidates):
+        owner = upstream.backend.owner_of(caller, request.session)
+        entry = upstream.catalog.entry(request, kind, owner)
+        listing = entry.listing
+        unread = entry.changed or (listing is None and not entry.failure and not entry.missed)
+        if (reread or unread) and runtime.policies.offers(upstream.name, kind, caller):
+            patience = None if upstream is candidates[-1] else runtime.settings.server.list_timeout
+            try:
+                listing = await listing_of(upstream, request, kind, patience)
+            except Failure as error:
+                entry.missed = True
+                if not failure and _would_allow(runtime, request, upstream, kind, name):
+                    failure, record.backend = error, upstream.name
+            owner = upstream.backend.owner_of(caller, request.session)  # Its era may now be known.
+        item = listing.items.get(name) if listing else None
+        if item is None:
+            continue
+        decision = runtime.policies.decide(upstream.name, kind, item.name, caller)
+        record.backend, record.rule, request.tool_label = upstream.name, decision.rule, name
+        if decision.listed or decision.allowed:
+            if kind == "prompts" or is_pinned(runtime, upstream, item):
+                return _granted(runtime, request, Target(upstream, owner, decision, item.name, item))
+            record.rule = "tools.lock"
     if failure:
         raise failure
     record.rule = record.rule or "default deny"
     raise Refusal(
         "policy" if request.tool_label else "unknown_name", f"Unknown {kind[:-1]}: {name[:MAX_TEXT]}"
     )
+
+
+def _would_allow(runtime: Runtime, request: Request, upstream: Upstream, kind: Named, name: str) -> bool:
+    """Only then is the caller told that the backend is down: a denied name must look unknown."""
+    own_name = name.removeprefix(upstream.prefix)
+    return runtime.policies.decide(upstream.name, kind, own_name, request.caller).allowed
 
 
 async def route_uri(runtime: Runtime, request: Request, uri: object) -> Target:

@@ -12,23 +12,15 @@ from msgspec.structs import replace
 from gateway.backends.call import Call, Owner
 from gateway.base.tasks import spawn
 from gateway.pipeline.lists import offering
-from gateway.pipeline.output import Output, signed
+from gateway.pipeline.output import Output
 from gateway.pipeline.request import Request
 from gateway.pipeline.routing import route_uri
 from gateway.pipeline.runtime import Runtime
 from gateway.pipeline.task_ids import route_task
 from gateway.pipeline.tasks import task_status
 from gateway.pipeline.watches import Topic, Watcher, Watches
-from gateway.protocol.errors import OVER_LIMIT, Failure, Refusal, RpcError
-from gateway.protocol.messages import (
-    ACKNOWLEDGED,
-    LIST_CHANGES,
-    SUBSCRIPTION_ID,
-    Json,
-    encode,
-    notification,
-    object_at,
-)
+from gateway.protocol.errors import OVER_LIMIT, Failure, RpcError
+from gateway.protocol.messages import LIST_CHANGES, Json, encode, notification, object_at
 from gateway.telemetry.metrics import STREAMS
 
 MAX_WATCHED = 1024
@@ -64,36 +56,6 @@ class Subscriptions:
     def end_streams(self) -> None:
         for listener in list(self.listeners.get(Owner(), ())):
             listener.end()
-
-    async def listen(self, runtime: Runtime, request: Request) -> Json:
-        wanted = request.params.get("notifications")
-        if not isinstance(wanted, dict):
-            raise Refusal("malformed", "`notifications` must be an object.")
-        kinds = [kind for kind in LIST_CHANGES.values() if wanted.get(f"{kind}ListChanged") is True]
-        agreed: Json = {f"{kind}ListChanged": True for kind in kinds}
-        tag = {SUBSCRIPTION_ID: request.id}
-        with Listener(self, request, kinds, tag) as listener:
-            for field, watch in (
-                ("resourceSubscriptions", listener.watch_resource),
-                ("taskIds", listener.watch_task),
-            ):
-                names = wanted.get(field) or []
-                if (
-                    not isinstance(names, list)
-                    or len(names) > MAX_WATCHED
-                    or not all(type(n) is str for n in names)
-                ):
-                    raise Refusal("malformed", f"`{field}` must be a list of at most {MAX_WATCHED} strings.")
-                names = list(dict.fromkeys(names))
-                for name, outcome in zip(
-                    names, await asyncio.gather(*map(watch, names), return_exceptions=True), strict=True
-                ):
-                    if outcome is None:
-                        agreed.setdefault(field, []).append(name)
-                    elif not isinstance(outcome, RpcError) or outcome.status != 200:
-                        raise outcome
-            await listener.serve(lambda: listener.send(notification(ACKNOWLEDGED, {"notifications": agreed})))
-        return signed({"resultType": "complete", "_meta": tag})
 
 
 class Listener:
@@ -231,7 +193,7 @@ class Listener:
         )
 
     async def _watch(self, name: str, watcher: Watcher, persist: bool = False) -> None:
-        """Returns once the backend has acknowledged, or the stream has ended. Else `persist` keeps trying."""
+        """Waits for the backend to acknowledge, or the stream to end. `persist` outlasts a refusal."""
         user = self.request.caller.key
         if name in self.watched or self._ended.done():
             return

@@ -12,8 +12,8 @@ from gateway.backends.parking import Parking
 from gateway.base.principal import Principal
 from gateway.config.credentials import OAuth
 from gateway.config.settings import Settings
-from gateway.pipeline.catalog import SERVER
 from gateway.pipeline.items import KINDS
+from gateway.pipeline.listings import SERVER
 from gateway.pipeline.request import Request
 from gateway.pipeline.routing import listing_of
 from gateway.pipeline.upstream import Upstream

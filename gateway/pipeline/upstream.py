@@ -14,6 +14,7 @@ from gateway.base.principal import Principal
 from gateway.config.settings import Settings
 from gateway.config.template import SECRET_FILE_SECONDS, MissingSecret
 from gateway.pipeline.catalog import Catalog
+from gateway.pipeline.listings import ListReader
 from gateway.pipeline.request import Request
 from gateway.policy.detectors import Detector
 from gateway.policy.given_secrets import secrets_of
@@ -39,9 +40,8 @@ class Upstream:
         self.accounts: Accounts | None = None
         """Set if each user connects an account of their own."""
         self._announce = Paced(self._tell_listeners)
-        self.catalog = Catalog(
-            self.backend, self.prefix, settings.server.message_size, self._list, self._announce
-        )
+        reader = ListReader(name, self.prefix, settings.server.message_size, self._list)
+        self.catalog = Catalog(self.backend, reader, self._announce)
         self._store = store
         self._broker = broker
         self._varies = bool(own.auth or own.names - {"data"})

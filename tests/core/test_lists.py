@@ -2,6 +2,7 @@
 
 import re
 
+from tests.core.test_sessions import LONG
 from tests.support.waiting import eventually
 
 
@@ -155,3 +156,11 @@ async def test_lists_are_cached_by_tenant_or_by_user_and_always_private(backend,
         listed = (await (await gateway.client(user=user, tenant=tenant)).rpc("tools/list")).result
         assert (listed["ttlMs"], listed["cacheScope"]) == (30_000, "private")
     assert (len(common.seen("tools/list")), len(personal.seen("tools/list"))) == (2, 3)
+
+
+async def test_the_last_list_stands_while_there_is_no_room_for_a_spare(backend, start):
+    gateway = await start({"b": await backend("legacy", "http", max_instances=1)})
+    alice, bob = [await gateway.client(user=user) for user in ("alice", "bob")]
+    listed = await bob.names("resources")
+    await alice.begin("tools/call", LONG)
+    assert await bob.names("resources") == listed
