@@ -1,6 +1,7 @@
 """With replicas, a child or a legacy backend session has one owner, which holds a lease on it."""
 
 import asyncio
+import itertools
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -112,7 +113,7 @@ class Ownership:
                     self.changed(upstream.name, owner, change)
 
     async def _tend(self) -> None:
-        for tick in range(2**62):
+        for tick in itertools.count():
             await asyncio.sleep(RETRY_SECONDS * 2)
             with suppress(StoreDown):
                 if self._store.up and self._reclaim_at < time.monotonic():

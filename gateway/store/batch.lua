@@ -63,28 +63,28 @@ local function whole(ms)
   return math.ceil(math.min(ms, LONGEST_MS))
 end
 
+local function value_key(shelf, name)
+  return prefix .. "value:" .. #shelf .. ":" .. shelf .. ":" .. name
+end
+
 function steps.put(shelf, name, value, seconds, capacity)
-  local ttl = whole(seconds * 1000)
-  local index, values = prefix .. "shelf:" .. shelf, prefix .. "value:" .. #shelf .. ":" .. shelf .. ":"
+  local index, ttl = prefix .. "shelf:" .. shelf, whole(seconds * 1000)
   local newest = redis.call("ZRANGE", index, -1, -1, "WITHSCORES")[2]
-  redis.call("SET", values .. name, ARGV[value], "PX", ttl)
+  redis.call("SET", value_key(shelf, name), ARGV[value], "PX", ttl)
   redis.call("ZADD", index, math.max(now, (newest or 0) + 0.01), name)
   if redis.call("PTTL", index) < ttl then redis.call("PEXPIRE", index, ttl) end
   local evicted = redis.call("ZRANGE", index, 0, -capacity - 1)
-  for _, old in ipairs(evicted) do
-    redis.call("ZREM", index, old)
-    redis.call("DEL", values .. old)
-  end
+  for _, old in ipairs(evicted) do steps.delete(shelf, old) end
   return evicted
 end
 
 function steps.get(shelf, name)
-  return redis.call("GET", prefix .. "value:" .. #shelf .. ":" .. shelf .. ":" .. name)
+  return redis.call("GET", value_key(shelf, name))
 end
 
 function steps.delete(shelf, name)
   redis.call("ZREM", prefix .. "shelf:" .. shelf, name)
-  return redis.call("DEL", prefix .. "value:" .. #shelf .. ":" .. shelf .. ":" .. name)
+  return redis.call("DEL", value_key(shelf, name))
 end
 
 -- A table's key. Its expiry is renewed at most hourly, since Redis logs each renewal as a write.

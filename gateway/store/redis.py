@@ -282,11 +282,11 @@ class RedisStore:
     async def _heartbeat(self, expect_known: bool) -> None:
         alive = {name.decode() for name in await self._ask("beat", ALIVE_SECONDS * 1000)}
         if expect_known and self.replica not in alive:
-            return self._go_down("it had taken this replica for dead")
+            self._go_down("it had taken this replica for dead")
+            return
         gone, self.others = self.others - alive, alive - {self.replica}
         for replica in gone:
             self._local.publish(LOST, {"replica": replica})
-        return None
 
     async def _beat(self) -> None:
         restated = time.monotonic()

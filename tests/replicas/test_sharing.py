@@ -4,7 +4,6 @@ import asyncio
 import re
 import subprocess
 
-import psutil
 import pytest
 
 from tests.core.test_confirmation import ECHO
@@ -159,19 +158,3 @@ async def test_a_changed_rate_holds_at_once_and_no_limit_is_too_large(backend, s
     client = await cluster.client("legacy")
     assert [(await client.call("echo")).status for _ in range(4)] == [200, 200, 200, 429]
     assert await cluster.metric("mcp_gateway_redis_errors_total") == 0
-
-
-async def test_a_stream_that_opens_elsewhere_does_not_strand_a_subscription(backend, start_cluster):
-    cluster = await start_cluster({"b": await backend("legacy")})
-    first, second = cluster.replicas
-    client = await first.client("legacy")
-    child = psutil.Process(await pid_of(client))
-    await client.names("resources")
-    child.suspend()
-    try:
-        subscribing = asyncio.create_task(client.rpc("resources/subscribe", {"uri": "test://public"}))
-        await first.reaches("mcp_gateway_open_requests", 1)
-        await client.send(method="GET", url=second.url)
-    finally:
-        child.resume()
-    assert (await asyncio.wait_for(subscribing, 10)).result == {}

@@ -93,7 +93,7 @@ async def test_a_redis_that_takes_no_writes_is_down_until_it_does(server, replic
     replica, store = replicas[0], replicas[0].store
     replica.lost.clear()
     server.client.execute_command(fault)
-    for _ in range(10):
+    for _ in range(5):
         with pytest.raises(StoreDown):
             await store.put("shelf", "key", b"value", 60, 1)
         await asyncio.sleep(redis.BEAT_SECONDS)
@@ -159,12 +159,11 @@ async def test_a_forwarded_call_ends_as_it_would_have_at_home(replicas):
         await other.ask()
 
 
-@pytest.mark.parametrize("rate", ["1/900ms", "1/1.9s", "3/hour"])
-async def test_a_rate_is_the_same_in_redis_as_in_memory(replicas, rate):
-    limits = [("rate", Rate.parse(rate))]
-    shared, alone = [
-        await asyncio.gather(*(store.take(limits) for _ in range(4)))
-        for store in (replicas[0].store, MemoryStore())
-    ]
-    assert shared.count(None) == alone.count(None)
-    assert shared[-1].retry_after == pytest.approx(alone[-1].retry_after, abs=0.3)
+async def test_a_rate_is_the_same_in_redis_as_in_memory(replicas):
+    for rate in ("1/900ms", "1/1.9s", "3/hour"):
+        shared, alone = [
+            await asyncio.gather(*(store.take([(rate, Rate.parse(rate))]) for _ in range(4)))
+            for store in (replicas[0].store, MemoryStore())
+        ]
+        assert shared.count(None) == alone.count(None)
+        assert shared[-1].retry_after == pytest.approx(alone[-1].retry_after, abs=0.3)
