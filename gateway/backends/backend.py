@@ -157,6 +157,11 @@ class Backend:
                 if self._stopping and self.settings.command:
                     await asyncio.wait([*self._stopping])
                 adapter = await self._connector.connect(call)
+            owner = instance.owner
+            if self.settings.one_user and not (self.stateless or owner.user or owner.is_spare):
+                # Those who wait for it expected no session, and must not share one.
+                spawn(adapter.peer.close())
+                raise backend_down("it has changed its era")
         except Failure as error:
             failure = error if error.reason == "backend_auth" else backend_down(error.detail or error.message)
         except RpcError as error:

@@ -184,6 +184,12 @@ class Peer:
         self.on_outdated()
         self.interrupted()
 
+    def doubted(self, request_id: int) -> None:
+        """A stream that is still open shows that the server has not been replaced."""
+        others = (each for each in self.open.values() if each.id != request_id)
+        if not any(each.sent and each.call.method == LISTEN for each in others):
+            self.outdated()
+
     def closed(self, failure: Failure) -> None:
         if self.failure is None:
             self.failure = failure

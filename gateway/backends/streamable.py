@@ -76,7 +76,7 @@ class StreamableHttp(HttpTransport):
             if isinstance(message, dict) and message.get("id") == request_id and object_at(message, "error"):
                 return self._receiver.received(message, request_id)
         if status in (400, 404, 405) and not self._in_session:
-            self._receiver.outdated()  # It may have been replaced by a server of the other era.
+            self._receiver.doubted(request_id)
         raise (backend_lost if status >= 500 else backend_down)(f"HTTP {status}")
 
     async def _read(self, response: Response, parser: EventParser, request_id: int | None) -> None:
@@ -133,7 +133,7 @@ class StreamableHttp(HttpTransport):
             try:
                 async with await self._get(parser) as response:
                     listening.set()
-                    if response.status in (400, 404) and worked:
+                    if response.status in (400, 404, 405) and worked:
                         return self._receiver.outdated()
                     if is_stream(response):
                         failures, worked = 0, True

@@ -28,6 +28,9 @@ class Receiver(Protocol):
     def outdated(self) -> None:
         """New calls need a new connection; open ones may still finish."""
 
+    def doubted(self, request_id: int) -> None:
+        """This request was turned away as a server of the other era would."""
+
     def closed(self, failure: Failure) -> None: ...
 
 

@@ -224,3 +224,22 @@ async def test_an_sse_backend_cannot_point_us_at_another_origin(backend, start):
     gateway = await start({"b": server})
     assert "unavailable" in (await (await gateway.client()).call("echo")).failure
     assert "another origin" in gateway.log
+
+
+async def test_users_never_share_the_session_of_a_backend_that_has_turned_legacy(backend, start):
+    server = await backend("modern", "http")
+    gateway = await start({"b": server})
+    clients = [await gateway.client(user=f"user{number}") for number in range(8)]
+    await clients[0].call("echo")
+    server.stop()
+    (server.folder / "script.json").write_text(json.dumps({"era": "legacy", "quirks": {}, "tools": []}))
+    await server.start()
+    await clients[0].call("echo")
+
+    async def all_served():
+        answers = await asyncio.gather(*(client.call("whoami") for client in clients))
+        sessions = [answer.value["session"] for answer in answers if not answer.result.get("isError")]
+        assert len(set(sessions)) == len(sessions)
+        return len(sessions) == len(clients)
+
+    await eventually(all_served)

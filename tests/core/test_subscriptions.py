@@ -156,3 +156,13 @@ async def test_a_subscription_that_was_given_up_does_not_undo_the_next(backend, 
     stream = await client.listen("test://public")
     await client.call("update", {"uri": "test://public"})
     await eventually(lambda: stream.params(UPDATED), 5)
+
+
+async def test_one_users_rejected_request_interrupts_nobodys_subscription(backend, start):
+    server = await backend("modern", "http", quirks={"raw": {"prompts/get": {"status": 400, "body": "No"}}})
+    gateway = await start({"b": server})
+    stream = await (await gateway.client()).listen("test://public")
+    other = await gateway.client(user="bob")
+    assert (await other.rpc("prompts/get", {"name": "greet"})).error
+    await other.call("update", {"uri": "test://public"})
+    await eventually(lambda: stream.params(UPDATED), 5)
