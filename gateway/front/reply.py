@@ -67,7 +67,8 @@ class Reply:
     def notify(self, message: Json) -> bool:
         if self._done or not self.can_stream or self.connection.transport.is_closing():
             return False
-        if self.connection.transport.get_write_buffer_size() > MAX_BACKLOG:
+        # Questions cannot pile up: a round's are bounded, and the next round waits for their answers.
+        if self.connection.transport.get_write_buffer_size() > MAX_BACKLOG and "id" not in message:
             NOTIFICATIONS_DROPPED.inc()
             return False
         self._push(sse.frame(encode(message)))

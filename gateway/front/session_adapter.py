@@ -13,11 +13,12 @@ from gateway.front.modern import unsupported_version
 from gateway.front.reply import Reply
 from gateway.front.session_questions import call_in_rounds
 from gateway.front.sessions import Agreement, Session, Sessions, rewatch
+from gateway.pipeline.limits import take_broadcast
 from gateway.pipeline.lists import discover
 from gateway.pipeline.pipeline import Pipeline, Step
 from gateway.pipeline.request import Cancelled, Request
 from gateway.pipeline.runtime import Runtime
-from gateway.pipeline.subscriptions import MAX_WATCHED, Listener
+from gateway.pipeline.subscriptions import Listener
 from gateway.protocol import messages
 from gateway.protocol.errors import (
     INVALID_PARAMS,
@@ -33,6 +34,7 @@ from gateway.protocol.questions import ASKING_METHODS, KINDS
 
 MAX_BATCH = 64
 MAX_CAPABILITIES_SIZE = 16 * 2**10
+MAX_SUBSCRIPTIONS_SIZE = 64 * 2**10
 SESSION_HEADER = b"mcp-session-id"
 
 _MODERN_ONLY = ("server/discover", messages.LISTEN, "tasks/get", "tasks/update", "tasks/cancel")
@@ -112,11 +114,8 @@ class SessionAdapter:
 
     async def _serve(self, message: Json, request: Request, session: Session, reply: Reply) -> Json | None:
         method, agreement = request.method, session.agreement
-        if not method:
-            self.sessions.announce(session.id, answer=message)
-        elif method == "notifications/cancelled" and messages.is_id(request.params.get("requestId")):
-            self.sessions.announce(session.id, cancel=request.params["requestId"])
         if not method or request.id is None:
+            await self._pass_on(message, request, session)
             return None
         request.notify, request.log_level = reply.notify, agreement.log_level
         request.capabilities = agreement.capabilities
@@ -136,6 +135,23 @@ class SessionAdapter:
         finally:
             session.calls.discard(request)
         return response(request.id, msgspec.Raw(request.encoded_result) or request.shape(result))
+
+    async def _pass_on(self, message: Json, request: Request, session: Session) -> None:
+        """An answer or a cancellation. No other notification concerns a backend."""
+        cancelled = request.params.get("requestId") if request.method == "notifications/cancelled" else None
+        if request.method and not messages.is_id(cancelled):
+            return
+        awaited = (
+            any(call.id == cancelled for call in session.calls)
+            if request.method
+            else request.id in session.answers
+        )
+        if not awaited:  # It may be on another replica, so all of them must be told.
+            await take_broadcast(self._pipeline.runtime.store, request)
+        event = {"cancel": cancelled} if request.method else {"answer": message}
+        self._pipeline.runtime.store.publish(
+            "session", {"session": session.id, **event}, everywhere=not awaited
+        )
 
     async def _initialize(self, request: Request, reply: Reply) -> None:
         asked, capabilities = request.params.get("protocolVersion"), object_at(request.params, "capabilities")
@@ -169,6 +185,8 @@ class SessionAdapter:
             raise Refusal("accept", "GET needs Accept: text/event-stream.", code=INVALID_REQUEST, status=406)
 
         async def listen(runtime: Runtime, request: Request) -> Json:
+            if reply.connection.transport.is_closing():
+                raise Cancelled
             with Listener(self._pipeline.subscriptions, request, messages.LIST_CHANGES.values()) as listener:
                 # The stream that this one replaces holds on to its subscriptions until they are taken over.
                 earlier, stream = session.listener, secrets.token_hex(8)
@@ -210,8 +228,8 @@ class SessionAdapter:
         return await self._amend(session, log_level=request.params["level"])
 
     async def _subscribe(self, session: Session, runtime: Runtime, request: Request) -> Json:
-        if len(session.agreement.subscriptions) >= MAX_WATCHED:
-            raise Refusal("subscriptions", f"A session may have {MAX_WATCHED} subscriptions.")
+        if len(encode(session.agreement.subscriptions)) > MAX_SUBSCRIPTIONS_SIZE:
+            raise Refusal("subscriptions", "This session has too many subscriptions.")
         listener = None
         # A stream that opens or closes meanwhile takes the place of the listener that was asked.
         while listener is None or listener is not session.listener:

@@ -29,6 +29,13 @@ def callers_limits(tenant: str, user: str, limits: Limits, is_stream: bool) -> t
     )
 
 
+async def take_broadcast(store: Store, request: Request) -> None:
+    """Counted apart from calls, so that a user who is at that limit can still answer and cancel."""
+    wanted = [_limit(f"broadcast_rate/{request.caller.key}", request.limits.user_rate)]
+    if exceeded := await store.take(wanted):
+        raise refusal_for(wanted, exceeded)
+
+
 def refusal_for(wanted: Sequence[Limit], exceeded: Exceeded) -> Refusal:
     return over_limit(wanted[exceeded.position][0].partition("/")[0], exceeded.retry_after)
 

@@ -135,3 +135,20 @@ async def test_what_an_older_revision_cannot_express_is_put_another_way(backend,
         "ask", {"rounds": [[FORM | {"params": {"mode": "url", "message": "", "url": "https://example.com"}}]]}
     )
     assert newest.questions[0]["params"]["elicitationId"]
+
+
+async def test_stray_answers_and_subscriptions_are_bounded(backend, start):
+    server = await backend("legacy")
+    gateway = await start({"b": server}, tenants={"scarce": {"limits": {"user_rate": "2/hour"}}})
+    scarce = await gateway.client("legacy", tenant="scarce")
+    await scarce.begin("tools/call", LONG, id="running")
+    strays = [await scarce.send({"jsonrpc": "2.0", "id": "nobody's", "result": {}}) for _ in range(3)]
+    assert [stray.status for stray in strays] == [202, 202, 429]
+    assert (await scarce.notify("notifications/cancelled", {"requestId": "running"})).status == 202
+    await eventually(lambda: server.events("cancelled"))
+
+    client = await gateway.client("legacy")
+    answers = [
+        await client.rpc("resources/subscribe", {"uri": f"test://{n}/{'x' * 8000}"}) for n in range(10)
+    ]
+    assert (answers[8].result, "too many" in answers[9].error["message"]) == ({}, True)

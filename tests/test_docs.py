@@ -1,0 +1,35 @@
+"""The manual points only at things that exist."""
+
+import re
+
+import pytest
+
+from gateway.config.backends import BackendSettings
+from gateway.config.reader import keys_of
+from gateway.config.settings import LimitOverrides, Limits, ServerSettings, Settings
+from tests.support.gateway import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_named_tests_exist(page):
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists(), path
+        assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+    tests = "".join(file.read_text() for file in ROOT.glob("tests/*/test_*.py"))
+    assert [name for name in re.findall(r"`(test_\w+)`", page.read_text()) if f"def {name}(" not in tests] == []
+    assert page.name == "README.md" or f"docs/{page.name}" in (ROOT / "README.md").read_text()
+
+
+def test_every_key_is_documented_and_every_limit_can_be_overridden():
+    manual = "".join((ROOT / "docs" / name).read_text() for name in ("configuration.md", "limits.md"))
+    sections = (Settings, BackendSettings, Limits, ServerSettings)
+    assert [key for section in sections for key in keys_of(section) if f"`{key}`" not in manual] == []
+    assert keys_of(Limits).keys() == keys_of(LimitOverrides).keys()
