@@ -24,7 +24,9 @@ def test_links_and_named_tests_exist(page):
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
     tests = "".join(file.read_text() for file in ROOT.glob("tests/*/test_*.py"))
-    assert [name for name in re.findall(r"`(test_\w+)`", page.read_text()) if f"def {name}(" not in tests] == []
+    assert [
+        name for name in re.findall(r"`(test_\w+)`", page.read_text()) if f"def {name}(" not in tests
+    ] == []
     assert page.name == "README.md" or f"docs/{page.name}" in (ROOT / "README.md").read_text()
 
 
