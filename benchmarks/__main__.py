@@ -87,8 +87,9 @@ def main() -> int:
     run, facts = Run(options.seconds, options.profile), setting()
     print(*(f"- {name}: {value}" for name, value in facts.items()), sep="\n")
     print(
-        f"\nA figure is the median of {ROUNDS} interleaved rounds, with the lowest and the highest. CPU is"
-        f" the bridge's alone, on one core, at {CONNECTIONS} connections unless a table says otherwise.\n"
+        f"\nA figure is the median of {ROUNDS} or more interleaved rounds, with the lowest and the highest."
+        f" CPU is the bridge's alone, on one core, at {CONNECTIONS} connections unless a table says"
+        " otherwise.\n"
     )
     for name in names:
         uvloop.run(SECTIONS[name](run))

@@ -15,6 +15,8 @@ from benchmarks.work import Work, small_call
 
 CONNECTIONS = 32
 ROUNDS = 5
+ROUND_SECONDS = 0.25
+"""Short, so that contenders meet the same moods of a shared host."""
 PATIENCE = 60
 """Seconds past the end of a round after which a reply counts as missing."""
 
@@ -114,15 +116,26 @@ async def together(steps: Iterable[Awaitable[object]], seconds: float = 0) -> No
             task.cancel()
 
 
+async def at_rest(processes: list[psutil.Process]) -> None:
+    """Node goes on collecting garbage on the core that all share. That counts against nobody."""
+    for _ in range(100):
+        before = cpu_seconds(processes)
+        await asyncio.sleep(0.01)
+        if cpu_seconds(processes) - before < 0.001:
+            return
+
+
 async def compare(table: Table, contenders: dict[str, Contender], seconds: float) -> None:
     """Each is measured for `seconds` in all, after a warm-up half as long."""
     names = list(contenders)
     try:
         for name in names:
             await contenders[name].measure(seconds / 2)
-        for _ in range(ROUNDS):
+        rounds = max(ROUNDS, round(seconds / ROUND_SECONDS))
+        for _ in range(rounds):
             for name in names:
-                table.add(name, await contenders[name].measure(seconds / ROUNDS))
+                table.add(name, await contenders[name].measure(seconds / rounds))
+                await at_rest(contenders[name].processes)
             names.reverse()  # So that a drift in the machine's speed favours nobody.
     except Failure as failure:
         raise Failure(f"{name}: {failure}") from None

@@ -82,7 +82,7 @@ class HandshakeAdapter(Adapter):
             if any(answer.get("action") != "accept" for answer in answers):
                 raise Failure("declined", "The user did not open the page that the backend needs.")
             params = without(params, "requestState", "inputResponses")
-        conversation = Conversation(call, self._carry_on)
+        conversation = Conversation(call, carry_on=self._carry_on)
         self.peer.send(conversation, params, {})
         return await self._follow(conversation)
 

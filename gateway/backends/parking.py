@@ -6,6 +6,8 @@ import time
 from collections import deque
 from collections.abc import Awaitable, Callable
 
+import msgspec
+
 from gateway.backends.call import Call
 from gateway.backends.peer import Exchange
 from gateway.base.timers import Bucket, timers
@@ -20,22 +22,18 @@ MAX_BACKLOG = 64
 MAX_BACKLOG_LINE = 16 * 2**10
 
 
-class Conversation(Exchange):
+class Conversation(Exchange, kw_only=True):
     """A call during which the backend may ask. It can outlast the request that began it."""
 
-    __slots__ = ("asked", "backlog", "carry_on", "guessed", "parked", "questions", "resumed_at")
-
-    def __init__(self, call: Call, carry_on: Callable[["Conversation", Call], Awaitable[Json]]) -> None:
-        super().__init__(call)
-        self.carry_on = carry_on
-        self.questions: dict[str, Json] = {}
-        """The backend's unanswered requests, by the key that the client sees."""
-        self.asked = 0
-        self.guessed = False
-        """Whether a question that named no call was put on this one, while others were open."""
-        self.parked = False
-        self.backlog: deque[Json] | None = None
-        self.resumed_at = time.monotonic()
+    carry_on: Callable[["Conversation", Call], Awaitable[Json]]
+    questions: dict[str, Json] = {}  # noqa: RUF012 (msgspec makes a new one each time)
+    """The backend's unanswered requests, by the key that the client sees."""
+    asked: int = 0
+    guessed: bool = False
+    """Whether a question that named no call was put on this one, while others were open."""
+    parked: bool = False
+    backlog: deque[Json] | None = None
+    resumed_at: float = msgspec.field(default_factory=time.monotonic)
 
     @property
     def subject(self) -> str:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
+import msgspec
+
 from gateway.backends.call import Call
 from gateway.backends.transport import Transport, backend_down, bad_reply
 from gateway.protocol.errors import METHOD_NOT_FOUND, Failure, RpcError
@@ -17,17 +19,14 @@ MAX_OPEN_TO_SUBSCRIBE = 8192
 HOUSEKEEPING_SECONDS = 5
 
 
-class Exchange:
+class Exchange(msgspec.Struct, eq=False):
     """A request that the backend has not answered yet."""
 
-    __slots__ = ("_waiter", "call", "id", "outcome", "sent")
-
-    def __init__(self, call: Call) -> None:
-        self.id = 0
-        self.sent = False
-        self.call = call
-        self.outcome: Json | RpcError | None = None
-        self._waiter: asyncio.Future[None] | None = None
+    call: Call
+    id: int = 0
+    sent: bool = False
+    outcome: Json | RpcError | None = None
+    _waiter: asyncio.Future[None] | None = None
 
     def settle(self, outcome: Json | RpcError) -> None:
         self.outcome = outcome

@@ -40,24 +40,24 @@ class Bodies:
             raise Refusal("media_type", "The body may not be compressed.", code=INVALID_REQUEST, status=415)
         _check_size(declared := int(headers.get(b"content-length", b"0").lstrip(b"0") or 0), request)
         if wait := self._shares.wait_for(request, declared):
-            connection.rest(1)  # Or discarding what follows would take the time that was refused.
+            connection.discard_slowly()
             raise over_limit("large_request_share", wait)
-        event = await receive()
-        whole = event["type"] == "http.request" and not event["more_body"]
-        body = event["body"] if whole else await self._read_on(event, receive, request, connection)
+        body = connection.whole_body()
+        if body is None:
+            body = await self._read_on(receive, request, connection)
+        elif connection.flow.read_paused:
+            connection.flow.resume_reading()  # Or a disconnect would go unnoticed.
         _check_size(len(body), request)
         try:
             return self._shares.decode(request, body) if len(body) > LARGE else decode(body)
         except ValueError as error:
             raise malformed(f"The body is not acceptable JSON: {error}", PARSE_ERROR) from None
 
-    async def _read_on(
-        self, event: Any, receive: Receive, request: Request, connection: Connection
-    ) -> bytearray:
+    async def _read_on(self, receive: Receive, request: Request, connection: Connection) -> bytearray:
         tenant, user = (request.caller.tenant,), (request.caller.tenant, request.caller.user)
         body, arriving, limit = bytearray(), self._arriving, request.limits.request_size
         try:
-            while event["type"] == "http.request":
+            while (event := await receive())["type"] == "http.request":
                 body += event["body"]
                 arriving.update({user: len(event["body"]), tenant: len(event["body"])})
                 _check_size(len(body), request)
@@ -65,7 +65,6 @@ class Bodies:
                     return body
                 if arriving[user] > max(USER_UPLOADS, limit) or arriving[tenant] > max(TENANT_UPLOADS, limit):
                     raise over_limit("upload", 1)
-                event = await receive()
         finally:
             for key in (user, tenant):
                 arriving[key] -= len(body)

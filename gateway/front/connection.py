@@ -13,6 +13,7 @@ from gateway.telemetry.metrics import CONNECTIONS_CUT
 
 MAX_HEAD = 64 * 2**10
 """The request line and headers. Tokens with hundreds of groups fit."""
+DISCARD_PAUSE_SECONDS = 0.05
 IDLE_SECONDS = 75
 """Longer than proxies keep an idle connection, so that they are the ones to close it."""
 
@@ -51,7 +52,7 @@ class Connection(HttpToolsProtocol):
         self._plain_head = b""
         """The head of a request that offers an upgrade, without the offer."""
         self._chunked = True
-        self._rest = 0.0
+        self._discarding = False
 
     def _await_client(self, seconds: float) -> None:
         awaited = self._doorman.awaited
@@ -87,9 +88,9 @@ class Connection(HttpToolsProtocol):
             self.cycle.disconnected = True
         self.transport.close()
 
-    def rest(self, seconds: float) -> None:
-        """Reads nothing for so long, once the response is out."""
-        self._rest = seconds
+    def discard_slowly(self) -> None:
+        """The rest of a refused body: at full speed it would take the time that was refused."""
+        self._discarding = True
 
     def _read_on(self) -> None:
         if not self.transport.is_closing():
@@ -163,12 +164,24 @@ class Connection(HttpToolsProtocol):
 
     def on_body(self, body: bytes) -> None:
         self._head_size = 0
-        super().on_body(body)
+        if not self._discarding:
+            super().on_body(body)
+        elif not self.flow.read_paused:
+            self.flow.pause_reading()
+            self.loop.call_later(DISCARD_PAUSE_SECONDS, self._read_on)
+
+    def whole_body(self) -> bytearray | None:
+        """If it has all come, as it usually has with the headers. If not, ASGI's `receive` waits for it."""
+        cycle = self.cycle
+        if cycle.more_body or cycle.disconnected:
+            return None
+        body, cycle.body = cycle.body, bytearray()
+        return body
 
     def on_message_complete(self) -> None:
         if self._plain_head:
             return
-        self._reading = False
+        self._reading = self._discarding = False
         if not self.cycle.response_complete:
             self._doorman.awaited.pop(self, None)
             super().on_message_complete()
@@ -222,11 +235,7 @@ class Connection(HttpToolsProtocol):
         self.on_lost = None
         if self.transport.is_closing():
             return
-        if self._rest:
-            self.flow.pause_reading()
-            self.loop.call_later(self._rest, self._read_on)
-            self._rest = 0
-        elif self.flow.read_paused:
+        if self.flow.read_paused:
             self.flow.resume_reading()
         if not self._reading:
             self._await_client(IDLE_SECONDS)

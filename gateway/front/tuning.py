@@ -18,5 +18,5 @@ def tune_process() -> None:
     # glibc would give each large buffer back at once. Faulting it in again is a third of a large call.
     with suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 16 * 2**20)
-        mallopt(_M_TRIM_THRESHOLD, 24 * 2**20)
+        mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)

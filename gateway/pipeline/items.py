@@ -77,10 +77,19 @@ class Item:
             raise Withheld("legacy_tasks", "it requires the 2025 tasks protocol, which is not relayed")
         if object_at(tool, "inputSchema").get("type") != "object":
             raise ValueError("its inputSchema is not of type object")
-        self.input = compile_schema(tool["inputSchema"])
+        self.input = _shared_schema(tool["inputSchema"])
         self.mirrors = mirrors_of(tool["inputSchema"])
         if tool.get("outputSchema") is not None:
-            self.output = compile_schema(tool["outputSchema"])
+            self.output = _shared_schema(tool["outputSchema"])
+
+
+_schemas: WeakValueDictionary[bytes, Schema] = WeakValueDictionary()
+
+
+def _shared_schema(schema: object) -> Schema:
+    """Many tools have the same one, and a validator is many times its size."""
+    digest = hashlib.sha256(encode(schema)).digest()
+    return _schemas.get(digest) or _schemas.setdefault(digest, compile_schema(schema))
 
 
 class ItemMaker:

@@ -1,7 +1,7 @@
 """A backend as the pipeline sees it: with its credentials, its secrets and its catalog."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING
 
 from gateway.auth.broker import Broker
@@ -77,9 +77,13 @@ class Upstream:
             )
         return Call(owner, request.caller, method, params, request.limits, credentials)
 
-    async def run(self, call: Call) -> Json:
+    def run(self, call: Call) -> Awaitable[Json]:
+        running = self.ownership.call(self, call) if self.ownership else self.backend.call(call)
+        return self._minding_credential(running, call) if self.settings.auth else running
+
+    async def _minding_credential(self, running: Awaitable[Json], call: Call) -> Json:
         try:
-            return await (self.ownership.call(self, call) if self.ownership else self.backend.call(call))
+            return await running
         except RpcError as error:
             if error.reason == "backend_auth":
                 self._broker.rejected(self.name, call.caller)
