@@ -246,11 +246,12 @@ async def test_network_false(host, ports):
 
 
 async def test_network_ports(host, ports):
+    multipath_tcp = 262  # Not every build of Python names it.
     listed, other = ports
     child = await host.start(probe(sandbox={"network": [listed]}))
     assert await child.attempt(connect(listed)) is None
     assert await child.attempt(connect(other)) == held_back(DENIED, confine.TCP_VERSION)
-    assert await child.attempt(connect(other, socket.IPPROTO_MPTCP)) == DENIED
+    assert await child.attempt(connect(other, multipath_tcp)) == DENIED
     assert (
         await child.attempt(f"socket.socket().sendto(b'x', socket.MSG_FASTOPEN, ('127.0.0.1', {other}))")
         == DENIED
