@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import TypeAlias
 
 TICKS_PER_SECOND = 20
+LONG_SECONDS = 20
 
 Bucket: TypeAlias = dict[Callable[[], object], None]
 
@@ -19,9 +20,11 @@ class Timers:
         self._buckets: dict[int, Bucket] = {}
 
     def after(self, seconds: float, callback: Callable[[], object]) -> Bucket:
-        """Calls back up to one tick late. To cancel, pop the callback from the returned bucket."""
+        """Calls back up to a tick late, or a second for long waits. To cancel, pop it from the bucket."""
         now = time.monotonic()
         tick = int((now + seconds) * TICKS_PER_SECOND) + 1
+        if seconds > LONG_SECONDS:  # An emptied bucket stays until its time, so these must be few.
+            tick += -tick % TICKS_PER_SECOND
         bucket = self._buckets.get(tick)
         if bucket is None:
             bucket = self._buckets[tick] = {}

@@ -6,6 +6,7 @@ from typing import Any
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 
 from gateway.front.body import Receive, Send
+from gateway.front.connection import connection_of
 
 _TEXT = b"content-type: text/plain; charset=utf-8\r\n"
 
@@ -15,7 +16,7 @@ class Admin:
         self._is_ready = is_ready
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
-        path, answer = scope["path"], scope["state"]["connection"].answer
+        path, answer = scope["path"], connection_of(scope).answer
         if scope["method"] not in ("GET", "HEAD"):
             answer(405, b"allow: GET, HEAD\r\n", b"")
         elif path == "/metrics":

@@ -40,7 +40,6 @@ class Doorman:
 class Connection(HttpToolsProtocol):
     def __init__(self, doorman: Doorman, **arguments: Any) -> None:
         super().__init__(**arguments)
-        self.app_state = {"connection": self}
         self.on_lost: Callable[[], None] | None = None
         """For the request in hand. ASGI could only tell of a disconnect to a second task."""
         self.cut_for = ""
@@ -153,7 +152,7 @@ class Connection(HttpToolsProtocol):
             line = b"%b %b HTTP/%b" % (self.parser.get_method(), self.url, self._version().encode())
             self._plain_head = b"\r\n".join((line, *map(b": ".join, fields.items()), b"", b""))
             return
-        self.scope["headers"], self.scope["state"]["headers"] = fields.items(), fields
+        self.scope["headers"], self.scope["state"] = fields.items(), {"connection": self, "headers": fields}
         self.expect_100_continue = b"expect" in fields and self._version() != "1.0"
         super().on_headers_complete()
         self._doorman.awaited[self] = time.monotonic() + self._doorman.read_timeout
@@ -233,12 +232,19 @@ class Connection(HttpToolsProtocol):
     def on_response_complete(self) -> None:
         """In place of uvicorn's, which sets a timer for every request."""
         self.on_lost = None
+        self.cycle.body.clear()  # What a refusal left unread.
         if self.transport.is_closing():
             return
         if self.flow.read_paused:
             self.flow.resume_reading()
         if not self._reading:
             self._await_client(IDLE_SECONDS)
+
+
+def connection_of(scope: dict[str, Any]) -> Connection:
+    """Taken out, or a closed connection and its buffers would wait in a cycle for the collector."""
+    connection: Connection = scope["state"].pop("connection")
+    return connection
 
 
 class _StopParsing(Exception):

@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from gateway.front.body import Bodies, Receive, Send, take_message
+from gateway.front.connection import connection_of
 from gateway.front.modern import serve_modern
 from gateway.front.origins import cors_headers, preflight_headers
 from gateway.front.reply import Reply
@@ -32,7 +33,7 @@ class Endpoint:
 
     async def __call__(self, scope: dict[str, Any], receive: Receive, send: Send) -> None:
         settings = self._runtime.settings
-        connection, headers = scope["state"]["connection"], scope["state"]["headers"]
+        connection, headers = connection_of(scope), scope["state"]["headers"]
         record = Record(datetime.now(UTC), scope["client"][0] if scope["client"] else "")
         request = Request(record, time.monotonic(), settings.limits)
         reply = Reply(connection, headers.get(b"accept", b""), settings.server.keep_alive)

@@ -1,10 +1,14 @@
 """Settings of the process that suit many connections and large messages."""
 
+import asyncio
 import ctypes
 import gc
 import resource
+from collections.abc import Callable
 from contextlib import suppress
 
+BUSY_SPELL = 100
+"""Requests."""
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
@@ -20,3 +24,16 @@ def tune_process() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+
+
+async def tidy_when_idle(requests_served: Callable[[], int]) -> None:
+    """What those settings hold back goes to the system once a busy spell is over."""
+    tidied = seen = requests_served()
+    while True:
+        await asyncio.sleep(1)
+        earlier, seen = seen, requests_served()
+        if seen == earlier and seen - tidied >= BUSY_SPELL:
+            tidied = seen
+            gc.collect()
+            with suppress(AttributeError):
+                ctypes.CDLL(None).malloc_trim(0)

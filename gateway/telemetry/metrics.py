@@ -87,6 +87,9 @@ class RequestMetrics(Collector):
         if record.truncated:
             self._truncated[record.backend] += 1
 
+    def total(self) -> int:
+        return sum(self._requests.values())
+
     def collect(self) -> Iterator[Metric]:
         labels = ["method", "backend", "tool", "decision", "outcome", "tenant"]
         requests = CounterMetricFamily("mcp_gateway_requests", "Requests, refused ones too", labels=labels)

@@ -190,3 +190,15 @@ async def test_large_calls_that_fail_leave_nothing_behind(backend, start, era):
         assert (await client.call("fail", {"error": {"code": 1, "message": "", "data": large}})).error
         assert (await client.call("reply", {"result": {"content": [], "a": large}})).result
     assert gateway.memory - before < 50
+
+
+async def test_refused_requests_leave_no_buffers_on_open_or_closed_connections(backend, start, dial):
+    gateway = await start({})
+    request = b"POST /mcp HTTP/1.1\r\nX: %b\r\nContent-Length: 100000\r\n\r\n%b"
+    before = gateway.memory
+    for closing in [True] * 600 + [False] * 300:
+        reader, writer = await dial(gateway, request % (b"x" * 60_000 * closing, b" " * 100_000))
+        assert (await reader.readline()).startswith(b"HTTP/1.1 401")
+        if closing:
+            writer.transport.abort()
+    assert gateway.memory - before < 15
