@@ -23,7 +23,7 @@ from gateway.front.admin import Admin
 from gateway.front.connection import Connection, Doorman
 from gateway.front.endpoint import Endpoint
 from gateway.front.reloading import Reloader, fingerprint
-from gateway.front.tuning import tidy_when_idle, tune_process
+from gateway.front.tuning import tidy, tune_process
 from gateway.pipeline.pipeline import Pipeline
 from gateway.pipeline.runtime import Runtime
 from gateway.policy.policies import Policies
@@ -82,7 +82,7 @@ async def _serve(settings: Settings, audit: AuditLog, tracer: Any, on_ready: Cal
     for chore in (
         reloader.follow(loaded),
         endpoint.legacy.sessions.tend(),
-        tidy_when_idle(pipeline.metrics.total),
+        tidy(pipeline.metrics.total),
         public.doorman.patrol(),
         admin.doorman.patrol(),
     ):

@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import gc
 import resource
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -26,14 +27,19 @@ def tune_process() -> None:
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
 
 
-async def tidy_when_idle(requests_served: Callable[[], int]) -> None:
-    """What those settings hold back goes to the system once a busy spell is over."""
+async def tidy(requests_served: Callable[[], int]) -> None:
+    """Frees what those settings hold back: when the heap has grown by a tenth, and after a busy spell."""
     tidied = seen = requests_served()
+    blocks = sys.getallocatedblocks()
     while True:
         await asyncio.sleep(1)
         earlier, seen = seen, requests_served()
-        if seen == earlier and seen - tidied >= BUSY_SPELL:
-            tidied = seen
+        spell_is_over = seen == earlier and seen - tidied >= BUSY_SPELL
+        if spell_is_over or sys.getallocatedblocks() > blocks * 1.1:
             gc.collect()
+            blocks = sys.getallocatedblocks()
+        blocks = min(blocks, sys.getallocatedblocks())
+        if spell_is_over:
+            tidied = seen
             with suppress(AttributeError):
                 ctypes.CDLL(None).malloc_trim(0)
