@@ -22,6 +22,9 @@ PIPE_SIZE = 2**16
 WIDE_PIPE_SIZE = 2**18
 MAX_PIPE_SIZE = 2**20
 
+# `os.read` would allocate the largest size and shrink it each time, which fragments the heap without end.
+_buffer = memoryview(bytearray(MAX_PIPE_SIZE))
+
 
 def _widen(pipe: int) -> None:
     """Only a pipe that has filled up, since Linux gives each user just so much room for them."""
@@ -119,9 +122,9 @@ class Child:
             self._loop.remove_writer(self._stdin)
         self._awaits_room = bool(self._unsent)
 
-    def _read(self, pipe: int, size: int = WIDE_PIPE_SIZE) -> None:
+    def _read(self, pipe: int) -> None:
         try:
-            data = os.read(pipe, size)
+            data = _buffer[: os.readv(pipe, [_buffer])].tobytes()
         except BlockingIOError:
             return
         if len(data) == PIPE_SIZE and pipe == self._stdout:
@@ -152,7 +155,7 @@ class Child:
         self._begin_stop()
         try:
             for pipe in self._readers.keys() - {self._reports}:
-                self._read(pipe, MAX_PIPE_SIZE)
+                self._read(pipe)
         finally:
             for pipe in self._readers.keys() - {self._reports}:
                 self._readers[pipe] = lambda _: None
