@@ -9,8 +9,6 @@ from types import ModuleType
 from typing import TYPE_CHECKING, cast
 from urllib.parse import unquote, urlsplit
 
-import msgspec
-
 from gateway.accounts.connections import MAX_REMEMBERED, Connections
 from gateway.accounts.records import Attempt, Connection, Key
 from gateway.accounts.refreshing import Refresher
@@ -24,7 +22,7 @@ from gateway.config.backends import BackendSettings
 from gateway.config.issuers import Login
 from gateway.config.settings import Settings
 from gateway.config.template import MissingSecret
-from gateway.protocol.errors import UNAVAILABLE, Failure
+from gateway.protocol.errors import Failure
 from gateway.store.interface import Store, StoreDown
 from gateway.store.opening import make_sealer
 from gateway.store.tables import FileTable
@@ -65,7 +63,7 @@ class Accounts:
         try:
             connection = await self.connections.get(Key(caller.tenant, caller.user, name))
         except StoreDown as down:
-            raise Failure(down.reason, down.message, code=UNAVAILABLE, detail=down.detail) from None
+            raise down.as_failure() from None
         return connection if connection and connection.server.url == url_of(backend, caller) else None
 
     async def require(self, name: str, backend: BackendSettings, caller: Principal) -> Connection:
@@ -123,8 +121,8 @@ class Accounts:
 
     async def link(self, name: str, caller: Principal) -> str:
         self.login_of(caller)
-        slim = msgspec.structs.replace(caller, scopes=frozenset(), groups=None, expires=0)
-        ticket = await self.tickets.issue(Attempt(caller=slim, backend=name, made=time.time()), "link")
+        attempt = Attempt(caller=caller.without_rights(), backend=name, made=time.time())
+        ticket = await self.tickets.issue(attempt, "link")
         return f"{self.url}/connect?link={ticket}"
 
     async def disconnect(self, name: str, backend: BackendSettings, caller: Principal) -> None:

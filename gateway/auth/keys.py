@@ -114,20 +114,10 @@ class ProviderKeys(KeySet):
         self._fetching = self._fetching or spawn(self._fetch())
         return self._fetching
 
-    async def _discovered_url(self) -> str:
-        try:
-            return await self._provider.endpoint(self._settings.issuer, "jwks_uri")
-        except ProviderError as error:
-            raise ProviderError(f"{error}; an issuer with no discovery needs `jwks_uri`") from None
-
     async def _fetch(self) -> None:
         settings = self._settings
         try:
-            url = settings.jwks_uri or await self._discovered_url()
-            jwks = await self._provider.get(url)
-            if type(jwks.get("keys")) is not list:
-                raise ProviderError(f"{url} is not a key set")
-            self._replace(signing_keys(jwks))
+            self._replace((await fetch_keys(settings, self._provider))[1])
             self.trusted_until = time.monotonic() + settings.key_refresh + settings.key_grace
             self._problem = ""
         except ProviderError as error:
@@ -137,3 +127,15 @@ class ProviderKeys(KeySet):
         finally:
             self._fetching = None
         _refreshes.labels(settings.issuer, "failed" if self._problem else "ok").inc()
+
+
+async def fetch_keys(settings: IssuerSettings, provider: Provider) -> tuple[str, Keys]:
+    """Where the issuer keeps its keys, and those of them that can verify a token."""
+    try:
+        url = settings.jwks_uri or await provider.endpoint(settings.issuer, "jwks_uri")
+    except ProviderError as error:
+        raise ProviderError(f"{error}; an issuer with no discovery needs `jwks_uri`") from None
+    jwks = await provider.get(url)
+    if type(jwks.get("keys")) is not list:
+        raise ProviderError(f"{url} is not a key set")
+    return url, signing_keys(jwks)

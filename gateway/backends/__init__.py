@@ -1,1 +1,1 @@
-"""Instances of backends, their transports and their catalogs. Never sees a client's token."""
+"""Instances of backends, their adapters and their transports. Never sees a client's token."""

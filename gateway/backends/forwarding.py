@@ -45,7 +45,7 @@ class Forwarder:
     async def forward(self, replica: str, backend: str, call: Call) -> Json:
         number = next(self._numbers)
         message = {name: getattr(call, name) for name in _AS_THEY_ARE}
-        caller = msgspec.structs.replace(call.caller, scopes=frozenset(), groups=None, expires=0)
+        caller = call.caller.without_rights()
         if not self._send(replica, number, call=message, backend=backend, owner=call.owner, caller=caller):
             raise StoreDown
         _FORWARDED.inc()

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 
 import aiohttp
 
+from gateway.backends.call import IDENTITY
 from gateway.backends.transport import CredentialRefused, backend_down, backend_lost, bad_reply, too_large
 from gateway.config.backends import BackendSettings
 from gateway.protocol.errors import Failure
@@ -29,7 +30,7 @@ class HttpClient:
             timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             auto_decompress=False,
-            headers={"Accept-Encoding": "identity", "User-Agent": "mcp-hardened-gateway"},
+            headers={"Accept-Encoding": "identity", "User-Agent": IDENTITY["name"]},
         )
 
     async def send(

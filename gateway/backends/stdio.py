@@ -1,11 +1,9 @@
 """Newline-delimited JSON-RPC over a child's standard streams."""
 
-import logging
 import re
-import time
-from collections.abc import Callable
 
 from gateway.backends.call import Call
+from gateway.backends.error_log import ErrorLog
 from gateway.backends.transport import (
     Receiver,
     backend_lost,
@@ -14,15 +12,12 @@ from gateway.backends.transport import (
     decode_reply,
     too_large,
 )
-from gateway.children.launcher import Child, Launcher
+from gateway.children.launcher import Launcher
+from gateway.children.process import Child
 from gateway.protocol.errors import Failure
 from gateway.protocol.messages import Json, encode
 
-log = logging.getLogger(__name__)
-
 MAX_UNSENT = 64 * 2**20
-MAX_LOG_LINE = 2000
-MAX_LOG_LINES_PER_SECOND = 50
 
 # A reply that cannot be parsed still shows its id: SDKs put it either first or last.
 _EDGE = 200
@@ -33,7 +28,7 @@ _ID_LAST = re.compile(rb'[,{]\s*"id"\s*:\s*(\d{1,18})\s*(?:,\s*"jsonrpc"\s*:\s*"
 class Stdio:
     has_call_streams = False
 
-    def __init__(self, launcher: Launcher, call: Call, max_size: int, stderr: "ErrorLog") -> None:
+    def __init__(self, launcher: Launcher, call: Call, max_size: int, stderr: ErrorLog) -> None:
         self.credentials: dict[str, str] = {}
         self._launcher = launcher
         self._call = call
@@ -113,27 +108,3 @@ class LineReader:
         found = _ID_FIRST.match(head) or _ID_LAST.search(tail)
         if found and b'"jsonrpc"' in head + tail and (b'"result"' in head or b'"error"' in head):
             self._receiver.failed(int(found[1]), failure)
-
-
-class ErrorLog:
-    """Copies a child's standard error to our log, as far as that stays small and holds no secret."""
-
-    def __init__(self, backend: str, redact: Callable[[str], str]) -> None:
-        self._backend = backend
-        self._redact = redact
-        self._partial = b""
-        self._second = 0
-        self._lines = 0
-
-    def feed(self, chunk: bytes) -> None:
-        second = int(time.monotonic())
-        if second != self._second:
-            self._second, self._lines = second, 0
-        lines, _, rest = (self._partial + chunk).rpartition(b"\n")
-        # More is kept than is shown, so that a secret which straddles the cut is still found.
-        self._partial = rest[: MAX_LOG_LINE * 8]
-        room = MAX_LOG_LINES_PER_SECOND - self._lines
-        if lines and room > 0:
-            for line in self._redact(lines.decode(errors="replace")).split("\n", room)[:room]:
-                self._lines += 1
-                log.info("%s: %r", self._backend, line.rstrip()[:MAX_LOG_LINE])

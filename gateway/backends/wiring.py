@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from gateway.backends.call import Call
-from gateway.backends.stdio import ErrorLog, Stdio
+from gateway.backends.error_log import ErrorLog
+from gateway.backends.stdio import Stdio
 from gateway.backends.transport import Transport
 from gateway.base.principal import Principal
 from gateway.children.launcher import Launcher

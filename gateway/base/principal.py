@@ -23,3 +23,7 @@ class Principal(msgspec.Struct, frozen=True, cache_hash=True, kw_only=True):
     def key(self) -> str:
         """Names this user among all tenants. The length keeps two pairs from reading alike."""
         return f"{len(self.tenant)}:{self.tenant}:{self.user}"
+
+    def without_rights(self) -> "Principal":
+        """Says who it is and no more, for state that leaves this process."""
+        return msgspec.structs.replace(self, scopes=frozenset(), groups=None, expires=0)

@@ -1,7 +1,6 @@
 """Starts the instances of one stdio backend."""
 
 import os
-import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,14 +12,11 @@ from gateway.children.arguments import Arguments, at_home, sandbox_of, with_secr
 from gateway.children.folders import data_folder
 from gateway.children.keeper import Plan
 from gateway.children.packages import Package, PackageSource
-from gateway.children.plans import Draft, runs_containers
+from gateway.children.plans import Draft
 from gateway.children.process import Child, launch
-from gateway.children.seccomp import can_filter
 from gateway.config.backends import BackendSettings
 from gateway.config.settings import Settings
 from gateway.protocol.errors import Failure
-
-__all__ = ["Child", "Launcher", "confinement_warning"]
 
 
 class Launcher:
@@ -77,41 +73,3 @@ class Launcher:
             draft.grant_sandbox(arguments)
             draft.grant_command(argv[0])
             return draft.plan(draft.avoid_dotenv(argv), sandbox_of(backend))
-
-
-def confinement_warning(settings: Settings) -> str | None:
-    """What is not confined on this host, although the config does not opt out."""
-    backends = {
-        name: each for name, each in settings.backends.items() if each.command and each.sandbox != "off"
-    }
-    containers = [name for name, backend in backends.items() if runs_containers(backend)]
-    ports = [sandbox_of(backend).ports for name, backend in backends.items() if name not in containers]
-    problems = _platform_gaps(ports) if ports else []
-    if containers:
-        problems.append(
-            f"only the container engine confines {', '.join(containers)}; `sandbox` has no effect"
-        )
-    return "; ".join(problems) or None
-
-
-def _platform_gaps(ports: list[tuple[int, ...] | None]) -> list[str]:
-    version = confine.landlock_version()
-    if not version:
-        return [
-            f"child processes are NOT confined, as this {sys.platform} host has no Landlock: "
-            "they can read the gateway's config and keys, and each other's files"
-        ]
-    # Without the filter, even `network: false` is left to Landlock.
-    by_port = any(ports) or (() in ports and not can_filter())
-    gaps = {
-        "empty any file of the gateway's user (Linux 6.2 stops that)": version < confine.TRUNCATE_VERSION,
-        "connect to any TCP port (Linux 6.7 stops that)": by_port and version < confine.TCP_VERSION,
-        "send signals to the gateway (Linux 6.12 stops that)": version < confine.SCOPES_VERSION,
-        "connect to Unix sockets, such as Docker's (Linux 7.1 stops that)": version < confine.UNIX_VERSION,
-        "send UDP to any port (Linux 7.2 stops that)": by_port and version < confine.UDP_VERSION,
-        "make any system call, as there is no filter for this processor": not can_filter(),
-        "escape their limits and outlive their instance, as /proc lists no children": not os.path.exists(
-            "/proc/thread-self/children"
-        ),
-    }
-    return [f"on this host, child processes can {gap}" for gap, is_open in gaps.items() if is_open]

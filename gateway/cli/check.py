@@ -14,7 +14,8 @@ from gateway.config.settings import Settings, load_settings
 from gateway.config.template import MissingSecret
 from gateway.policy.document import Kind
 from gateway.policy.policies import Policies, Policy
-from gateway.policy.review import Finding, review, review_live
+from gateway.policy.review import Finding, review
+from gateway.policy.review_live import review_live
 from gateway.policy.trial import failure_of, question_of, trial
 from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import Json
@@ -112,8 +113,8 @@ def _backends(settings: Settings, policies: Policies, surveys: Surveys) -> Itera
 
 async def _issuers(settings: Settings) -> list[Finding]:
     from gateway.auth.errors import ProviderError
+    from gateway.auth.keys import fetch_keys
     from gateway.auth.provider import Provider
-    from gateway.auth.signatures import signing_keys
 
     findings = []
     for entry in (entry for entry in settings.issuers if entry.issuer != LOCAL):
@@ -125,9 +126,8 @@ async def _issuers(settings: Settings) -> list[Finding]:
                 )
                 await provider.post(url, entry.introspection, {"token": "mcp-gateway-check"})
             else:
-                url = entry.jwks_uri or await provider.endpoint(entry.issuer, "jwks_uri")
-                jwks = await provider.get(url)
-                if type(jwks.get("keys")) is not list or not signing_keys(jwks):
+                url, keys = await fetch_keys(entry, provider)
+                if not keys:
                     raise ProviderError(f"{url} holds no key that can verify a token")
         except ProviderError as error:
             findings.append(Finding("error", f"issuer {entry.issuer}", str(error)))

@@ -9,7 +9,8 @@ from urllib.parse import urlsplit
 import click
 import msgspec
 
-from gateway.cli.client_files import Importer, read_servers
+from gateway.cli.client_files import read_servers
+from gateway.cli.importer import Importer
 from gateway.cli.live import ask_backends, cause, printable
 from gateway.cli.options import config_option
 from gateway.cli.starter import config_text, is_harmless, policy_text

@@ -50,7 +50,7 @@ def _last_words() -> Iterator[dict[str, deque[str]]]:
             said[str(record.args[0])].append(str(record.args[-1]))
         return record.levelno > logging.INFO
 
-    log = logging.getLogger("gateway.backends.stdio")
+    log = logging.getLogger("gateway.backends.error_log")
     log.setLevel(logging.INFO)
     log.addFilter(keep)
     try:

@@ -11,7 +11,7 @@ from gateway.config.reader import KeyProblem, Section
 from gateway.config.sandbox import SandboxSettings
 from gateway.config.template import Template
 from gateway.config.units import Count, Duration, Rate
-from gateway.config.urls import is_loopback
+from gateway.config.urls import HOST_LABEL, is_loopback
 from gateway.protocol.mirrors import HEADER_NAME
 from gateway.protocol.names import default_prefix
 
@@ -120,7 +120,7 @@ class BackendSettings(Section, frozen=True, kw_only=True):
         url = ""
         for part, piece in zip(self.url.parts, self.url.pieces(caller), strict=True):
             in_host = url.count("/") < 3 and "?" not in url
-            if part.kind in ("tenant", "user") and in_host and not re.fullmatch(r"[a-z0-9-]+", piece):
+            if part.kind in ("tenant", "user") and in_host and not HOST_LABEL.fullmatch(piece):
                 raise ValueError(f"this {part.kind} cannot be part of a host name")
             url += piece
         return url

@@ -5,7 +5,9 @@ import re
 from typing import Self
 from urllib.parse import urlsplit
 
-_DEFAULT_PORTS = {"http": 80, "https": 443}
+DEFAULT_PORTS = {"http": "80", "https": "443", "ws": "80", "wss": "443"}
+HOST_LABEL = re.compile(r"[a-z0-9-]+")
+"""What a claim must be to stand in a host's name: anything else could name another's host."""
 
 
 def is_loopback(host: str) -> bool:
@@ -18,7 +20,7 @@ def is_loopback(host: str) -> bool:
 def origin_of(url: str) -> str:
     """As a browser would send it."""
     parts = urlsplit(url)
-    host = parts.netloc.lower().removesuffix(f":{_DEFAULT_PORTS.get(parts.scheme)}")
+    host = parts.netloc.lower().removesuffix(f":{DEFAULT_PORTS.get(parts.scheme)}")
     return f"{parts.scheme}://{host}"
 
 

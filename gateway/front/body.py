@@ -1,4 +1,4 @@
-"""Reading a request's body, and the JSON-RPC message in it."""
+"""Reading a request's body, within its bounds."""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
@@ -8,9 +8,8 @@ from gateway.front.connection import Connection
 from gateway.front.shares import LARGE, Shares
 from gateway.pipeline.limits import over_limit
 from gateway.pipeline.request import Request
-from gateway.protocol.errors import INVALID_PARAMS, INVALID_REQUEST, PARSE_ERROR, Refusal, malformed
-from gateway.protocol.messages import decode, is_id
-from gateway.telemetry.record import MAX_TEXT
+from gateway.protocol.errors import INVALID_REQUEST, PARSE_ERROR, Refusal, malformed
+from gateway.protocol.messages import decode
 
 Receive: TypeAlias = Callable[[], Awaitable[Any]]
 Send: TypeAlias = Callable[[Any], Awaitable[None]]
@@ -81,27 +80,3 @@ def _check_size(size: int, request: Request) -> None:
     if size > request.limits.request_size:
         message = f"The body is larger than {request.limits.request_size} bytes."
         raise Refusal("request_size", message, code=INVALID_REQUEST, status=413)
-
-
-def take_message(message: Any, request: Request) -> None:
-    """Fills in the request. For a response its method stays empty; for a notification, its id."""
-    if type(message) is not dict:
-        raise malformed("The body must be one JSON-RPC message.")
-    if "id" in message:
-        request_id = message["id"]
-        if not is_id(request_id) or len(str(request_id)) > MAX_TEXT:
-            raise malformed(f"`id` must be an integer or a string of at most {MAX_TEXT} characters.")
-        request.id = request_id
-    method, params = message.get("method"), message.get("params")
-    if message.get("jsonrpc") != "2.0":
-        raise malformed('`jsonrpc` must be "2.0".')
-    if method is None and request.id is not None and ("result" in message) != ("error" in message):
-        request.record.method = "response"
-        return
-    if type(method) is not str or not method:
-        raise malformed("`method` must be a string.")
-    request.method, request.record.method = method, method[:MAX_TEXT]
-    if params is not None:
-        if type(params) is not dict or not isinstance(params.get("_meta"), dict | None):
-            raise malformed("`params` and its `_meta` must be objects.", INVALID_PARAMS)
-        request.params = params

@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from gateway.front.body import Bodies, Receive, Send, take_message
+from gateway.front.body import Bodies, Receive, Send
 from gateway.front.connection import connection_of
+from gateway.front.envelope import take_message
 from gateway.front.modern import serve_modern
 from gateway.front.origins import cors_headers, preflight_headers
 from gateway.front.reply import Reply

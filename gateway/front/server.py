@@ -15,7 +15,7 @@ import uvloop
 from prometheus_client import REGISTRY
 
 from gateway.base.tasks import spawn
-from gateway.children.launcher import confinement_warning
+from gateway.children.gaps import confinement_warning
 from gateway.config.reader import ConfigError
 from gateway.config.settings import Settings
 from gateway.config.units import Address

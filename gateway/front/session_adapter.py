@@ -8,13 +8,13 @@ from typing import Any
 import msgspec
 
 from gateway.backends.call import IDENTITY
-from gateway.front.body import take_message
+from gateway.front.envelope import take_message
 from gateway.front.modern import unsupported_version
 from gateway.front.reply import Reply
 from gateway.front.session_questions import call_in_rounds
 from gateway.front.sessions import Agreement, Session, Sessions, rewatch
+from gateway.pipeline.discovery import discover
 from gateway.pipeline.limits import take_broadcast
-from gateway.pipeline.lists import discover
 from gateway.pipeline.pipeline import Pipeline, Step
 from gateway.pipeline.request import Cancelled, Request
 from gateway.pipeline.runtime import Runtime

@@ -8,14 +8,13 @@ from weakref import WeakValueDictionary
 from gateway.base.cache import Cache
 from gateway.protocol.messages import Json, encode, object_at, without
 from gateway.protocol.mirrors import Mirror, mirrors_of
-from gateway.protocol.names import public_name
+from gateway.protocol.names import MAX_URI_LENGTH, public_name
 from gateway.protocol.schemas import Schema, compile_schema
 from gateway.telemetry.metrics import TOOLS_WITHHELD
 
 log = logging.getLogger(__name__)
 
 MAX_ITEM_SIZE = 2**20
-MAX_URI_LENGTH = 8192
 MAX_REMEMBERED = 20_000
 
 

@@ -9,7 +9,7 @@ from gateway.config.settings import Limits
 from gateway.config.units import Rate
 from gateway.pipeline.request import Request
 from gateway.pipeline.routing import Target
-from gateway.protocol.errors import OVER_LIMIT, Failure, Refusal
+from gateway.protocol.errors import OVER_LIMIT, Refusal
 from gateway.store.interface import Exceeded, Limit, Store
 
 
@@ -65,5 +65,4 @@ def limits_of(target: Target, request: Request, first_round: bool) -> list[Limit
 
 async def take(store: Store, wanted: list[Limit]) -> None:
     if exceeded := await store.take(wanted):
-        refusal = refusal_for(wanted, exceeded)
-        raise Failure(refusal.reason, refusal.message, code=OVER_LIMIT)
+        raise refusal_for(wanted, exceeded).as_failure()

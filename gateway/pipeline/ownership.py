@@ -14,7 +14,6 @@ from gateway.base.pacing import Paced
 from gateway.base.tasks import spawn
 from gateway.config.settings import Limits
 from gateway.pipeline.upstream import Upstream
-from gateway.protocol.errors import UNAVAILABLE, Failure
 from gateway.protocol.messages import Json, encode
 from gateway.store.interface import LOST, StoreDown
 from gateway.store.redis import RESTATE_SECONDS, RedisStore
@@ -63,7 +62,7 @@ class Ownership:
                     self._theirs.discard(key)
                     await asyncio.sleep(RETRY_SECONDS)
         except StoreDown as down:
-            raise Failure(down.reason, down.message, code=UNAVAILABLE) from None
+            raise down.as_failure() from None
         return await upstream.backend.call(call)
 
     async def _claim(self, key: tuple[str, Owner], settle: bool = True) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable
 
 from gateway.pipeline import account_tools, calls, limits, lists, paging
 from gateway.pipeline.completions import complete
+from gateway.pipeline.discovery import discover
 from gateway.pipeline.items import KINDS
 from gateway.pipeline.listen import listen
 from gateway.pipeline.output import signed
@@ -18,7 +19,8 @@ from gateway.pipeline.tasks import follow_task
 from gateway.protocol.errors import FORBIDDEN, INTERNAL_ERROR, METHOD_NOT_FOUND, Failure, Refusal, RpcError
 from gateway.protocol.messages import LISTEN, Json, tool_error
 from gateway.telemetry.audit import AuditLog
-from gateway.telemetry.metrics import OTHER, REQUESTS_OPEN, RequestMetrics
+from gateway.telemetry.metrics import REQUESTS_OPEN
+from gateway.telemetry.request_metrics import OTHER, RequestMetrics
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +35,7 @@ class Pipeline:
         self.open: set[Request] = set()
         self._audit = audit
         self.steps: dict[str, Step] = {
-            "server/discover": lists.discover,
+            "server/discover": discover,
             **{method: lists.merged_list for method, _, _ in KINDS.values()},
             "tools/call": _call_tool,
             "prompts/get": calls.call,

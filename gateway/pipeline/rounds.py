@@ -13,7 +13,7 @@ from gateway.pipeline.request import Request
 from gateway.pipeline.routing import Target
 from gateway.pipeline.runtime import Runtime
 from gateway.protocol.errors import Failure, Refusal
-from gateway.protocol.messages import Json, encode
+from gateway.protocol.messages import Json, canonical, encode
 from gateway.protocol.questions import lacking
 
 MAX_ROUNDS = 100
@@ -22,7 +22,6 @@ MAX_OPEN_STATES = 256
 MAX_SHOWN = 64 * 2**10
 CONFIRMATION = "gateway_confirmation"
 
-_canonical = msgspec.json.Encoder(order="sorted").encode
 _NOT_ASCII = re.compile(r"[^\x00-\x7e]")
 
 
@@ -69,7 +68,7 @@ def _shelf(runtime: Runtime, request: Request) -> str:
 
 
 def _binding(request: Request, target: Target) -> tuple[str, ...]:
-    digest = hashlib.sha256(_canonical(request.params.get("arguments") or {})).hexdigest()
+    digest = hashlib.sha256(canonical(request.params.get("arguments") or {})).hexdigest()
     return "state", request.caller.key, target.upstream.name, request.method, target.name, digest
 
 

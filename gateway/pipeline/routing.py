@@ -7,13 +7,14 @@ from typing import Literal
 import msgspec
 
 from gateway.backends.call import Owner
-from gateway.pipeline.items import MAX_URI_LENGTH, Item, report_withheld
+from gateway.pipeline.items import Item, report_withheld
 from gateway.pipeline.listings import Listing
 from gateway.pipeline.request import Request
 from gateway.pipeline.runtime import Runtime
 from gateway.pipeline.upstream import Upstream
 from gateway.policy.decision import Decision
 from gateway.protocol.errors import Failure, Refusal
+from gateway.protocol.names import MAX_URI_LENGTH
 from gateway.telemetry.record import MAX_TEXT
 
 Named = Literal["tools", "prompts"]

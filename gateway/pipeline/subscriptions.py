@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gateway.backends.call import Call, Owner
 from gateway.base.tasks import spawn
-from gateway.pipeline.lists import offering
+from gateway.pipeline.gathering import offering
 from gateway.pipeline.output import Output
 from gateway.pipeline.request import Request
 from gateway.pipeline.routing import route_uri

@@ -11,6 +11,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from gateway.backends.call import Call
 from gateway.config.template import MissingSecret
+from gateway.config.urls import DEFAULT_PORTS
 from gateway.pipeline.pipeline import Pipeline, Step
 from gateway.pipeline.request import Cancelled, Request
 from gateway.pipeline.runtime import Runtime
@@ -115,7 +116,7 @@ def _locate(span: Span, upstream: Upstream, call: Call) -> None:
     if upstream.settings.url:
         with suppress(ValueError, MissingSecret):
             url = urlsplit(upstream.settings.url.render(call.caller))
-            port = url.port or (443 if url.scheme == "https" else 80)
+            port = url.port or int(DEFAULT_PORTS[url.scheme])
             span.set_attributes({"server.address": url.hostname or "", "server.port": port})
 
 

@@ -3,8 +3,6 @@
 import os
 from typing import Any
 
-import msgspec
-
 from gateway.base.principal import Principal
 from gateway.config.reader import Where
 from gateway.config.template import MissingSecret
@@ -12,7 +10,7 @@ from gateway.policy.hosts import check_url
 from gateway.policy.paths import checked_path
 from gateway.policy.rules import Rule
 from gateway.protocol.errors import INVALID_PARAMS, Failure
-from gateway.protocol.messages import Json
+from gateway.protocol.messages import Json, canonical
 
 MAX_PLACES = 500
 """Paths and URLs in one call: each path costs system calls."""
@@ -64,7 +62,7 @@ class Check:
                 raise ValueError(f"is past the {MAX_VALUES} values that one call may have checked")
             if rule.set:
                 return rule.set.render(self._caller, self._data)
-            if rule.equals and not _same(value, rule.equals.render(self._caller, self._data)):
+            if rule.equals and canonical(value) != canonical(rule.equals.render(self._caller, self._data)):
                 raise ValueError("is not the value that the policy allows for you")
             if value == [] and rule.needed and not rule.equals:
                 raise ValueError("must not be empty")
@@ -97,11 +95,6 @@ class Check:
         roots = [root.render(self._caller, self._data) for root in rule.under]
         exceptions = [pattern.render(self._caller, self._data) for pattern in rule.except_]
         return checked_path(value, roots, exceptions, self._local)
-
-
-def _same(first: Any, second: Any) -> bool:
-    """Compared as JSON: in Python, True equals 1."""
-    return msgspec.json.encode(first, order="sorted") == msgspec.json.encode(second, order="sorted")
 
 
 def _refusal(rule: Rule, label: str, problem: str) -> Failure:

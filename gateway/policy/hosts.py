@@ -4,9 +4,9 @@ import re
 
 from gateway.base.principal import Principal
 from gateway.config.template import Template
+from gateway.config.urls import DEFAULT_PORTS, HOST_LABEL
 
 MAX_URL_LENGTH = 16_384
-DEFAULT_PORTS = {"http": "80", "https": "443", "ws": "80", "wss": "443"}
 
 _SCHEME = r"([a-z][a-z0-9+.-]*)://"
 _HOST = r"[a-z0-9_-]+(?:\.[a-z0-9_-]+)*|\[[0-9a-f:.]+\]"
@@ -45,7 +45,7 @@ def _rendered(entry: Template, caller: Principal) -> str:
     """Empty if a claim is not one plain label: it could name another's host."""
     pieces = entry.pieces(caller)
     for part, piece in zip(entry.parts, pieces, strict=True):
-        if part.kind in ("tenant", "user") and not re.fullmatch(r"[a-z0-9-]+", piece):
+        if part.kind in ("tenant", "user") and not HOST_LABEL.fullmatch(piece):
             return ""
     return "".join(pieces).lower()
 

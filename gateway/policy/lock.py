@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from gateway.config.reader import ConfigError
-from gateway.protocol.messages import Json, without
+from gateway.protocol.messages import Json, canonical, without
 
 LOCK_NAME = "tools.lock"
 
@@ -32,7 +32,7 @@ def pinned_part(tool: Json) -> Json:
 
 
 def fingerprint(tool: Json) -> bytes:
-    return msgspec.json.encode(pinned_part(tool), order="sorted")
+    return canonical(pinned_part(tool))
 
 
 def read_lock(path: Path) -> Lock | None:

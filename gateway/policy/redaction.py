@@ -11,7 +11,7 @@ import msgspec
 
 from gateway.policy.content import holds_base64, texts_of, with_note
 from gateway.policy.detectors import OWN_PATTERN, Detector, any_of
-from gateway.policy.given_secrets import BESIDE, SecretFinder
+from gateway.policy.secret_finder import BESIDE, SecretFinder
 from gateway.protocol.errors import Failure
 from gateway.protocol.messages import Json, encode, without
 from gateway.protocol.schemas import Schema

@@ -4,10 +4,9 @@ import re
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from gateway.policy.hosts import DEFAULT_PORTS
+from gateway.config.urls import DEFAULT_PORTS
 from gateway.policy.paths import CONTROL, climbs, loosely
-
-MAX_URI_LENGTH = 8192
+from gateway.protocol.names import MAX_URI_LENGTH
 
 _PARTS = re.compile(r"(?:([A-Za-z][A-Za-z0-9+.-]*):)?(?://([^/?#]*))?([^?#]*)(.*)", re.DOTALL)
 # Escapes that stay: decoded, they would end a part of the URI, or read as * or {}.

@@ -61,6 +61,10 @@ class Refusal(RpcError):
         self.headers = headers or {}
         self.detail = detail
 
+    def as_failure(self) -> "Failure":
+        """For a refusal that concerns one backend or tool, and not the request as a whole."""
+        return Failure(self.reason, self.message, code=self.code, detail=self.detail)
+
 
 class Failure(RpcError):
     """Something that a model can act on: for a tool it becomes a result with `isError`."""

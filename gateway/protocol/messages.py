@@ -32,6 +32,8 @@ MAX_DEPTH = 100
 _TOO_DEEP = f"it is nested deeper than {MAX_DEPTH} levels"
 
 encode = msgspec.json.Encoder().encode
+canonical = msgspec.json.Encoder(order="sorted").encode
+"""Equal for values that differ only in the order of their keys. Unlike `==`, it tells true from 1."""
 _decode = msgspec.json.Decoder().decode
 
 

@@ -1,9 +1,10 @@
-"""The names under which clients see tools and prompts."""
+"""The names under which clients see tools, prompts and resources."""
 
 import hashlib
 import re
 
 MAX_NAME_LENGTH = 64
+MAX_URI_LENGTH = 8192
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]")
 
 

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 import jsonschema_rs
 import msgspec
 
+from gateway.protocol.messages import canonical
+
 MAX_SECONDS = 1.0
 MAX_PROBLEM_LENGTH = 400
 MAX_PATTERN_LENGTH = 4096
@@ -24,7 +26,6 @@ _NOT_LINEAR = re.compile(r"(?<=\()\?<?[=!]|\\[1-9]|\\k<\w+>|(?<!\\)\{\d+,?\d*\}"
 # What JavaScript or Python would take, and the engine wants written another way.
 _LOOSE = re.compile(r"\\[pPux]\{[\w=]*\}|\\[wds]-|\\.|\{(?!\d+,?\d*\})")
 _STRICT = {r"\w-": r"\w\-", r"\d-": r"\d\-", r"\s-": r"\s\-", r"\Z": "$", "{": r"\{"}
-_sorted = msgspec.json.Encoder(order="sorted").encode
 _whole_floats_as_ints = msgspec.json.Decoder(
     float_hook=lambda text: int(number) if (number := float(text)).is_integer() else number
 ).decode
@@ -129,16 +130,16 @@ class _Pattern(_Keyword):
 
 def _distinct(values: list[Any]) -> set[bytes]:
     """The library compares values pair by pair, and large integers slowly."""
-    return set(map(_sorted, _whole_floats_as_ints(_sorted(values))))
+    return set(map(canonical, _whole_floats_as_ints(canonical(values))))
 
 
 class _Enum(_Keyword):
     def __init__(self, parent: Any, value: Any, path: Any) -> None:
-        super().__init__(parent, _sorted(value).decode()[:MAX_PROBLEM_LENGTH], path)
+        super().__init__(parent, canonical(value).decode()[:MAX_PROBLEM_LENGTH], path)
         self.options = _distinct(value)
 
     def validate(self, instance: Any) -> None:
-        if _sorted(instance) not in self.options and not _distinct([instance]) <= self.options:
+        if canonical(instance) not in self.options and not _distinct([instance]) <= self.options:
             raise ValueError(f"the value is not one of {self.value}")
 
 

@@ -1,15 +1,6 @@
-"""Prometheus metrics. No label takes text that a client chose, and their number is capped."""
+"""Prometheus metrics of the process and its instances."""
 
-import math
-from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Iterator
-
-from prometheus_client import Counter, Gauge, Metric, disable_created_metrics
-from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
-from prometheus_client.registry import Collector
-
-from gateway.telemetry.record import Record
+from prometheus_client import Counter, Gauge, disable_created_metrics
 
 disable_created_metrics()  # type: ignore[no-untyped-call]
 
@@ -29,85 +20,3 @@ STREAMS = Gauge("mcp_gateway_streams", "Open subscription streams")
 TOOLS_WITHHELD = Counter(
     "mcp_gateway_tools_withheld_total", "Definitions left out of lists", ["backend", "reason"]
 )
-
-MAX_SERIES = 2000
-"""Past this many combinations, tools and tenants are counted as `other`."""
-OTHER = "other"
-_SECONDS = (0.0002, 0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
-_BYTES = (256, 1024, 4096, 16384, 65536, 2**18, 2**20, 2**22, 2**24)
-_HISTOGRAMS = (
-    ("mcp_gateway_overhead_seconds", "Time in the gateway, less the backend's and the user's", _SECONDS),
-    ("mcp_gateway_backend_seconds", "Time spent waiting for the backend", _SECONDS),
-    ("mcp_gateway_request_bytes", "Size of request bodies", _BYTES),
-    ("mcp_gateway_response_bytes", "Size of response bodies", _BYTES),
-)
-
-
-class _Histograms:
-    """Those of one method and backend. Observations are sorted into buckets many at a time."""
-
-    def __init__(self) -> None:
-        self.unsorted: list[tuple[float, float, int, int]] = []
-        self.counts = [[0] * (len(bounds) + 1) for _, _, bounds in _HISTOGRAMS]
-        """Cumulative."""
-        self.totals = [0.0] * len(_HISTOGRAMS)
-
-    def sort(self) -> None:
-        for index, column in enumerate(zip(*self.unsorted, strict=True)):
-            values = sorted(column)
-            del values[: bisect_left(values, 0)]  # A request that no backend saw has no time there.
-            self.totals[index] += sum(values)
-            for position, bound in enumerate((*_HISTOGRAMS[index][2], math.inf)):
-                self.counts[index][position] += bisect_right(values, bound)
-        self.unsorted.clear()
-
-
-class RequestMetrics(Collector):
-    """What every request adds to. Plain numbers, since the library's locks would cost a tenth of a call."""
-
-    def __init__(self, by_tenant: bool) -> None:
-        self.by_tenant = by_tenant
-        self._requests: dict[tuple[str, ...], int] = defaultdict(int)
-        self._truncated: dict[str, int] = defaultdict(int)
-        self._histograms: dict[tuple[str, str], _Histograms] = defaultdict(_Histograms)
-
-    def count(self, record: Record, method: str, tool: str, waited_ms: float) -> None:
-        """`method` and `tool` are given apart from the record: as labels they must be ones we know."""
-        tenant = record.tenant if self.by_tenant else ""
-        labels = (method, record.backend, tool, record.decision, record.outcome, tenant)
-        if len(self._requests) >= MAX_SERIES and labels not in self._requests:
-            labels = (*labels[:2], tool and OTHER, *labels[3:5], tenant and OTHER)
-        self._requests[labels] += 1
-        histograms = self._histograms[method, record.backend]
-        overhead = abs(record.duration_ms - record.backend_ms - waited_ms) / 1000
-        sizes = record.request_bytes, record.response_bytes
-        histograms.unsorted.append((overhead, record.backend_ms / 1000 or -1, *sizes))
-        if len(histograms.unsorted) >= 256:
-            histograms.sort()
-        if record.truncated:
-            self._truncated[record.backend] += 1
-
-    def total(self) -> int:
-        return sum(self._requests.values())
-
-    def collect(self) -> Iterator[Metric]:
-        labels = ["method", "backend", "tool", "decision", "outcome", "tenant"]
-        requests = CounterMetricFamily("mcp_gateway_requests", "Requests, refused ones too", labels=labels)
-        for values, count in self._requests.items():
-            requests.add_metric(values, count)
-        yield requests
-        truncated = CounterMetricFamily(
-            "mcp_gateway_truncations", "Results that were cut", labels=["backend"]
-        )
-        for backend, count in self._truncated.items():
-            truncated.add_metric([backend], count)
-        yield truncated
-        for index, (name, description, bounds) in enumerate(_HISTOGRAMS):
-            family = HistogramMetricFamily(name, description, labels=["method", "backend"])
-            names = [*(str(float(bound)) for bound in bounds), "+Inf"]
-            for values, histograms in self._histograms.items():
-                histograms.sort()
-                if histograms.counts[index][-1]:
-                    buckets = list(zip(names, histograms.counts[index], strict=True))
-                    family.add_metric(values, buckets, histograms.totals[index])
-            yield family

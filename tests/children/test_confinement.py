@@ -12,7 +12,7 @@ import pytest
 import gateway
 from gateway.children import confine
 from gateway.children.folders import data_folder
-from gateway.children.launcher import confinement_warning
+from gateway.children.gaps import confinement_warning
 from gateway.config.reader import ConfigError
 from gateway.config.template import MissingSecret
 from tests.children.hosting import ALICE, BOB, DENIED, PROBE, family, probe, put

@@ -6,7 +6,8 @@ from unittest import mock
 import pytest
 import yaml
 
-from gateway.cli.client_files import Importer, read_servers
+from gateway.cli.client_files import read_servers
+from gateway.cli.importer import Importer
 from gateway.config.reader import ConfigError
 from tests.policy.helpers import Listing, run, tool
 from tests.support.gateway import Gateway

@@ -3,8 +3,8 @@ import subprocess
 
 import msgspec
 
-from gateway.telemetry.metrics import MAX_SERIES
 from gateway.telemetry.record import Record
+from gateway.telemetry.request_metrics import MAX_SERIES
 from tests.support.gateway import ROOT
 
 REQUESTS = "mcp_gateway_requests_total"

@@ -1,0 +1,122 @@
+"""What `check --live` finds in a policy, against what its backend lists."""
+
+import difflib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from gateway.policy import patterns
+from gateway.policy.declared import branches_of, declared_arguments, properties_of
+from gateway.policy.document import Kind
+from gateway.policy.entries import Entry
+from gateway.policy.policies import Policy
+from gateway.policy.review import Finding
+from gateway.policy.rules import Rule
+from gateway.protocol.messages import Json, object_at
+
+_PLACE_WORDS = re.compile(
+    r"(path|file|filename|filepath|dir|directory|folder|source|src|destination|dest|dst|cwd|root"
+    r"|url|uri|href|link|endpoint|webhook)s?"
+)
+_PLACE_FORMATS = ("uri", "url", "iri", "uri-reference", "path", "file-path", "directory-path")
+_MAX_DEPTH, _MAX_WIDTH = 4, 2000
+"""A schema may refer to itself."""
+
+
+def review_live(policy: Policy, listed: dict[Kind, list[Json]]) -> Iterator[Finding]:
+    declared: set[str] = set()
+    grants = [grant for table in policy.names.values() for entry in table.entries for grant in entry.grants]
+    confines = any(
+        rule.under or rule.hosts or (rule.items and (rule.items.under or rule.items.hosts))
+        for rules in (policy.document.arguments, *(grant.arguments for grant in grants))
+        for _, rule in _labelled(rules)
+    )
+    for kind in ("tools", "prompts"):
+        table, definitions = policy.names[kind], {item["name"]: item for item in listed[kind]}
+        served: dict[Entry | None, list[Json]] = {}
+        for name, definition in definitions.items():
+            served.setdefault(table.find(name), []).append(definition)
+            declared.update(declared_arguments(definition))
+        for entry in table.entries:
+            if entry in served:
+                yield from _unknown_arguments(entry, served[entry])
+                yield from _unruled_places(policy, entry, served[entry]) if confines else ()
+            elif "*" not in entry.key:
+                yield Finding("error", entry.where, _lacks(kind[:-1], entry.key, definitions))
+            elif not any(map(patterns.compiled(patterns.parse(entry.key)), definitions)):
+                yield Finding("warning", entry.where, f"{entry.key!r} matches none of the backend's {kind}")
+        for case in policy.document.tests:
+            tested = case.tool if kind == "tools" else case.prompt
+            if tested is not None and tested not in definitions:
+                yield Finding("warning", case.where, _lacks(kind[:-1], tested, definitions))
+    for name, rule in policy.document.arguments.items():
+        if name not in declared:
+            yield Finding("error", rule.where, _lacks("tool or prompt with the argument", name, declared))
+    offered = [
+        patterns.parse(re.sub(r"\{[^{}]*\}", "*", str(item.get("uriTemplate", item.get("uri")))).lower())
+        for item in listed["resources"]
+    ]
+    for entry in policy.resources.entries:
+        wanted = patterns.parse(re.sub(r"\$?\{[^{}]*\}", "*", entry.key).lower())
+        if all(patterns.common_text(wanted, pattern) is None for pattern in offered):
+            yield Finding("warning", entry.where, f"{entry.key!r} matches no listed resource or template")
+
+
+def _lacks(what: str, name: str, known: Any) -> str:
+    close = difflib.get_close_matches(name, list(known), 1)
+    return f"the backend has no {what} {name!r}" + (f"; did you mean {close[0]!r}?" if close else "")
+
+
+def _unknown_arguments(entry: Entry, definitions: list[Json]) -> Iterator[Finding]:
+    known = {label for definition in definitions for label, _ in _leaves(definition)}
+    for grant in entry.grants:
+        used = [(label, rule.where) for label, rule in _labelled(grant.arguments)]
+        for label, where in [*used, *((name, grant.where) for name in grant.audit)]:
+            parent = label.rpartition("/")[0]
+            # An object that declares no members may hold any.
+            described = not parent or any(other.startswith(parent + "/") for other in known)
+            if label not in known and described:
+                yield Finding("error", where, f"{entry.key}: {_lacks('argument', label, known)}")
+
+
+def _unruled_places(policy: Policy, entry: Entry, definitions: list[Json]) -> Iterator[Finding]:
+    for grant in entry.grants:
+        ruled = {
+            label for rules in (policy.document.arguments, grant.arguments) for label, _ in _labelled(rules)
+        }
+        for definition in definitions:
+            for label, is_place in _leaves(definition):
+                if is_place and label not in ruled:
+                    text = f"`{label}` looks like a path or URL and has no rule, while others here do"
+                    hint = "to leave it free, give it `optional: true`"
+                    where = grant.where if grant.where.line else entry.where
+                    yield Finding("error", where, f"{definition['name']}: {text}; {hint}")
+
+
+def _labelled(rules: dict[str, Rule], prefix: str = "") -> Iterator[tuple[str, Rule]]:
+    """A list and its items have one label."""
+    for name, rule in rules.items():
+        yield prefix + name, rule
+        for part in filter(None, (rule, rule.items)):
+            yield from _labelled(part.properties or {}, f"{prefix}{name}/")
+
+
+def _leaves(definition: Json) -> Iterator[tuple[str, bool]]:
+    """Each argument at any depth, and whether it looks like a path or a URL."""
+    root = object_at(definition, "inputSchema")
+    level = list(declared_arguments(definition).items())
+    for _ in range(_MAX_DEPTH):
+        below = []
+        for label, schema in level:
+            own = branches_of(schema, root)
+            branches = own + [item for branch in own for item in branches_of(branch.get("items"), root)]
+            types = str([branch["type"] for branch in branches if "type" in branch])
+            word = re.findall(r"[A-Z]?[a-z]+|[A-Z]+s?|$", label.rpartition("/")[2])[-2:][0].lower()
+            named = bool(_PLACE_WORDS.fullmatch(word)) and not any("enum" in branch for branch in branches)
+            formatted = any(branch.get("format") in _PLACE_FORMATS for branch in branches)
+            yield label, formatted or (named and (types == "[]" or "string" in types))
+            members = {
+                name: item for branch in branches for name, item in properties_of(branch, root).items()
+            }
+            below += [(f"{label}/{name}", item) for name, item in members.items()]
+        level = below[:_MAX_WIDTH]
