@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from gateway.front.connection import Connection
-from gateway.front.shares import LARGE, Shares
+from gateway.front.shares import Shares
 from gateway.pipeline.limits import over_limit
-from gateway.pipeline.request import Request
+from gateway.pipeline.request import LARGE, Request
 from gateway.protocol.errors import INVALID_REQUEST, PARSE_ERROR, Refusal, malformed
 from gateway.protocol.messages import decode
 
@@ -46,7 +46,8 @@ class Bodies:
             body = await self._read_on(receive, request, connection)
         elif connection.flow.read_paused:
             connection.flow.resume_reading()  # Or a disconnect would go unnoticed.
-        _check_size(len(body), request)
+        if len(body) != declared:
+            _check_size(len(body), request)
         try:
             return self._shares.decode(request, body) if len(body) > LARGE else decode(body)
         except ValueError as error:

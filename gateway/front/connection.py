@@ -38,6 +38,21 @@ class Doorman:
 
 
 class Connection(HttpToolsProtocol):
+    # With these beside uvicorn's, an instance would have too many attributes for Python's quick look-up.
+    __slots__ = (
+        "_advanced",
+        "_chunked",
+        "_discarding",
+        "_doorman",
+        "_fields",
+        "_head_size",
+        "_pipelined",
+        "_plain_head",
+        "_reading",
+        "cut_for",
+        "on_lost",
+    )
+
     def __init__(self, doorman: Doorman, **arguments: Any) -> None:
         super().__init__(**arguments)
         self.on_lost: Callable[[], None] | None = None
@@ -47,6 +62,8 @@ class Connection(HttpToolsProtocol):
         self._fields: dict[bytes, bytes] = {}
         self._head_size = 0
         self._reading = False
+        self._advanced = False
+        """Whether this read began a request or its body, each of which has a deadline of its own."""
         self._pipelined = False
         self._plain_head = b""
         """The head of a request that offers an upgrade, without the offer."""
@@ -107,6 +124,9 @@ class Connection(HttpToolsProtocol):
             self._refuse_malformed()
         if self._head_size > MAX_HEAD and not self._pipelined:
             self.cut(431, "headers")
+        elif self._advanced and self._reading:
+            self._await_client(self._doorman.read_timeout)
+        self._advanced = False
 
     def _decline_upgrade(self, rest: bytes) -> None:
         """Java offers h2c with each request. The parser then skips the body, so a new one starts over."""
@@ -130,8 +150,8 @@ class Connection(HttpToolsProtocol):
             if self.cycle.response_complete:
                 self.transport.close()
             raise _StopParsing
-        self._reading, self._fields = True, {}
-        self._await_client(self._doorman.read_timeout)
+        self._reading = self._advanced = True
+        self._fields = {}
         super().on_message_begin()
 
     def on_header(self, name: bytes, value: bytes) -> None:
@@ -155,8 +175,7 @@ class Connection(HttpToolsProtocol):
         self.scope["headers"], self.scope["state"] = fields.items(), {"connection": self, "headers": fields}
         self.expect_100_continue = b"expect" in fields and self._version() != "1.0"
         super().on_headers_complete()
-        self._doorman.awaited[self] = time.monotonic() + self._doorman.read_timeout
-        self._head_size = 0
+        self._advanced, self._head_size = True, 0
 
     def _version(self) -> str:
         return self.parser.get_http_version()

@@ -9,15 +9,15 @@ from gateway.base.tasks import spawn
 from gateway.base.timers import timers
 from gateway.pipeline import limits
 from gateway.pipeline.output import Output, signed
-from gateway.pipeline.params import checked_params
-from gateway.pipeline.request import Request
+from gateway.pipeline.params import checked_params, pack_arguments
+from gateway.pipeline.request import LARGE, Request
 from gateway.pipeline.rounds import State, confirm, open_state, seal_state
 from gateway.pipeline.routing import Target, route_name, route_uri
 from gateway.pipeline.runtime import Runtime
 from gateway.pipeline.task_ids import handed_out
 from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import TASKS, Json, object_at
-from gateway.protocol.mirrors import to_header
+from gateway.protocol.mirrors import headers_for
 from gateway.protocol.questions import ENDED
 
 _FRESH = State()
@@ -33,8 +33,7 @@ async def call(runtime: Runtime, request: Request) -> Json:
     params = checked_params(runtime, request, target)
     state = await open_state(runtime, request, target) if "requestState" in request.params else _FRESH
     if state.confirming or (target.decision.grant.confirm and not state.approved):
-        shown = target.decision.as_shown(params.get("arguments", {}))
-        if asking := await confirm(runtime, request, target, state, shown):
+        if asking := await confirm(runtime, request, target, state, params.get("arguments", {})):
             return signed(asking)
         state = State(approved=True)
         params.pop("inputResponses", None)
@@ -64,22 +63,24 @@ async def send(
 ) -> tuple[Json, Output, Call]:
     """Within the limits of the tool and its backend, and the time that the call has left."""
     upstream, began = target.upstream, time.monotonic()
-    held = limits.limits_of(target, request, first_round=not state.rounds)
-    if held:
-        await limits.take(runtime.store, held)
+    mirrored = (
+        headers_for(target.item.mirrors, params.get("arguments"))
+        if target.item and target.item.mirrors
+        else None
+    )
+    if request.record.request_bytes > LARGE:
+        pack_arguments(request, params)
+    held = limits.targets_demand(target, request, first_round=not state.rounds)
+    if held and (exceeded := await runtime.store.take(held)):
+        raise limits.refusal_for(exceeded).as_failure()
     deadline = timers.after(
         (target.decision.grant.timeout or request.limits.timeout) - state.spent, request.time_out
     )
     try:
         sent = await upstream.prepare(request, target.owner, request.method, params)
         output = Output(runtime, request, target, sent)
-        sent.capabilities = request.capabilities
+        sent.capabilities, sent.mirrored = request.capabilities, mirrored
         sent.log_level, sent.session, sent.notify = request.log_level, request.session, output.notify
-        if target.item and target.item.mirrors:
-            values = (
-                (mirror.header, mirror.value_in(params.get("arguments"))) for mirror in target.item.mirrors
-            )
-            sent.mirrored = {header: to_header(value) for header, value in values if value is not None}
         request.abandon = None
         try:
             if request.run_traced:

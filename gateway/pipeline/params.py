@@ -1,13 +1,16 @@
 """The parameters that a backend is sent. They are encoded afresh from what was checked."""
 
 from collections.abc import Set
+from typing import Any
+
+from msgspec import Raw
 
 from gateway.children.folders import data_folder
 from gateway.pipeline.request import Request
 from gateway.pipeline.routing import Target
 from gateway.pipeline.runtime import Runtime
 from gateway.protocol.errors import INVALID_PARAMS, Failure, Refusal
-from gateway.protocol.messages import Json, encode, is_id
+from gateway.protocol.messages import Json, decode, encode, is_id
 from gateway.protocol.questions import relayed_answers
 
 MAX_AUDITED_SIZE = 1024
@@ -59,10 +62,8 @@ def checked_params(runtime: Runtime, request: Request, target: Target) -> Json:
     if item is None:
         params["uri"] = target.name
         return params
-    arguments = params.get("arguments")
-    if arguments is None:
-        arguments = {}
-    elif type(arguments) is not dict:
+    arguments = arguments_of(request)
+    if type(arguments) is not dict:
         raise Refusal("malformed", "`arguments` must be an object.")
     if item.mirrors and request.check_mirrors:
         request.check_mirrors(item.mirrors, arguments)
@@ -79,6 +80,21 @@ def checked_params(runtime: Runtime, request: Request, target: Target) -> Json:
         request.record.arguments = _audited(decision.as_shown(arguments), decision.grant.audit)
     params["name"], params["arguments"] = item.name, arguments
     return params
+
+
+def pack_arguments(request: Request, sent: Json) -> None:
+    """Parsed, they take ten times their size or more, and a call may wait for minutes."""
+    given, checked = request.params.get("arguments"), sent.get("arguments")
+    if checked:
+        sent["arguments"] = Raw(encode(checked))
+    if given:
+        request.params["arguments"] = sent["arguments"] if given is checked else Raw(encode(given))
+
+
+def arguments_of(request: Request) -> Any:
+    """As the client gave them, also in a later round."""
+    given = request.params.get("arguments")
+    return {} if given is None else decode(bytes(given)) if type(given) is Raw else given
 
 
 def data_of(runtime: Runtime, request: Request, target: Target) -> str:

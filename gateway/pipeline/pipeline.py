@@ -58,10 +58,10 @@ class Pipeline:
             if self.runtime.authenticator.is_revoked(request.caller):
                 raise _revoked()
             caller = request.caller
-            wanted = limits.callers_limits(caller.tenant, caller.user, request.limits, request.is_stream)
-            if exceeded := await self.runtime.store.take(wanted):
-                raise limits.refusal_for(wanted, exceeded)
-            request.held = wanted
+            demand = limits.callers_demand(caller.tenant, caller.user, request.limits, request.is_stream)
+            if exceeded := await self.runtime.store.take(demand):
+                raise limits.refusal_for(exceeded)
+            request.held = demand
             if step is None:
                 raise Refusal("unknown_method", "Method not found", code=METHOD_NOT_FOUND, status=404)
             result = await step(self.runtime, request)

@@ -12,9 +12,11 @@ from gateway.config.settings import Limits
 from gateway.protocol.errors import Failure, Refusal, RpcError
 from gateway.protocol.messages import Json, RequestId
 from gateway.protocol.mirrors import Mirror
-from gateway.store.interface import Limit
+from gateway.store.interface import Demand
 from gateway.telemetry.record import Record
 
+LARGE = 32 * 2**10
+"""Bytes of a body."""
 NOBODY = Principal(tenant="", user="")
 
 
@@ -43,7 +45,7 @@ class Request(msgspec.Struct, eq=False):
     is_stream: bool = False
     task: asyncio.Task[Any] | None = None
     interruption: RpcError | None = None
-    held: tuple[Limit, ...] = ()
+    held: Demand | None = None
     unanswerable: Json | None = None
     """The capabilities for want of which a backend's question was turned down."""
     abandon: Callable[[], object] | None = None

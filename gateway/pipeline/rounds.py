@@ -9,6 +9,7 @@ import unicodedata
 
 import msgspec
 
+from gateway.pipeline.params import arguments_of
 from gateway.pipeline.request import Request
 from gateway.pipeline.routing import Target
 from gateway.pipeline.runtime import Runtime
@@ -68,7 +69,7 @@ def _shelf(runtime: Runtime, request: Request) -> str:
 
 
 def _binding(request: Request, target: Target) -> tuple[str, ...]:
-    digest = hashlib.sha256(canonical(request.params.get("arguments") or {})).hexdigest()
+    digest = hashlib.sha256(canonical(arguments_of(request))).hexdigest()
     return "state", request.caller.key, target.upstream.name, request.method, target.name, digest
 
 
@@ -81,7 +82,9 @@ async def confirm(
         if answer.get("action") != "accept":
             raise Failure("unconfirmed", "The user did not approve this call, so it was not made.")
         return None
-    shown = _NOT_ASCII.sub(_visible, json.dumps(arguments, indent=2, ensure_ascii=False))
+    shown = _NOT_ASCII.sub(
+        _visible, json.dumps(target.decision.as_shown(arguments), indent=2, ensure_ascii=False)
+    )
     name = _NOT_ASCII.sub(_visible, json.dumps(target.name, ensure_ascii=False))
     question = {
         "method": "elicitation/create",

@@ -8,7 +8,7 @@ import msgspec
 
 from gateway.policy.content import map_texts, texts_of, with_note, with_text
 from gateway.policy.cutting import CUT_MARK, Path, head, long_strings, shrink, text_size
-from gateway.policy.framing import Frame, frame_untrusted, label_structured
+from gateway.policy.framing import Frame, label_structured
 from gateway.protocol.errors import INTERNAL_ERROR, Failure, RpcError
 from gateway.protocol.messages import Json, decode, encode, object_at, tool_error
 from gateway.protocol.schemas import Schema
@@ -26,12 +26,10 @@ _STRUCTURED_SHARE = 0.6
 
 class Bounded(msgspec.Struct, frozen=True):
     result: Json
-    size: int
+    encoded: bytes
     cut: bool = False
     rest: str = ""
     """With `overflow: page`, the text that was left out."""
-    encoded: bytes = b""
-    """The result, if it was encoded as it is."""
 
 
 def bound_result(
@@ -46,18 +44,19 @@ def bound_result(
 ) -> Bounded:
     """Raises Failure if the result is over the limit and may not, or cannot, be cut."""
     if not untrusted_from and (size := len(encoded := encode(result))) <= limit:
-        return Bounded(result, size, encoded=encoded)
+        return Bounded(result, encoded)
     frame = Frame(untrusted_from)
     if untrusted_from:
         result = label_structured(result)
         if (size := len(encode(result)) + frame.size * len(texts_of(result))) <= limit:
-            return Bounded(frame_untrusted(result, untrusted_from), size)
+            framed = frame.around_texts(result)
+            return Bounded(framed, encode(framed))
     excess = f"{size} bytes, over the bound of {limit}"
     if overflow != "reject" and not _has_too_many_values(result):
         read_on = f" {next_page()}" if overflow == "page" and next_page else ""
         cutter = _Cutter(result, limit, frame, f"\n[Output truncated: {excess}.{read_on}]")
         if shorter := cutter.cut(output_schema, tool=tool):
-            return Bounded(shorter, len(encode(shorter)), True, cutter.rest() if overflow == "page" else "")
+            return Bounded(shorter, encode(shorter), True, cutter.rest() if overflow == "page" else "")
     subject = "The tool did run, but its result" if tool else "The result"
     raise Failure("output_size", f"{subject} was withheld: it has {excess}. Ask for less at a time.")
 

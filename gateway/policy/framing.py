@@ -29,14 +29,12 @@ class Frame:
     def around(self, text: str) -> str:
         return f"{self._opening}{text}{self._closing}"
 
+    def around_texts(self, result: Json) -> Json:
+        return map_texts(result, lambda entry, text: with_text(entry, self.around(text)))
+
 
 def label_structured(result: Json) -> Json:
     """Programs read `structuredContent`, so it is not rewritten. Where it stands alone, a note labels it."""
     return (
         with_note(result, _STRUCTURED) if "structuredContent" in result and not texts_of(result) else result
     )
-
-
-def frame_untrusted(result: Json, backend: str) -> Json:
-    frame = Frame(backend)
-    return map_texts(label_structured(result), lambda entry, text: with_text(entry, frame.around(text)))

@@ -43,6 +43,8 @@ def decode(data: bytes | bytearray) -> Any:
         value = _decode(data)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
+    if len(data) < 4096 and data.count(b"{") + data.count(b"[") < MAX_DEPTH:
+        return value
     level = [value]
     for _ in range(MAX_DEPTH):
         level = get_referents(*level)  # The members of each list and object, at the speed of C.

@@ -67,6 +67,11 @@ def _find(schema: Any, path: tuple[str, ...] | None) -> Iterator[Mirror]:
             yield from _find(value, None)
 
 
+def headers_for(mirrors: tuple[Mirror, ...], arguments: Any) -> dict[str, str]:
+    values = ((mirror.header, mirror.value_in(arguments)) for mirror in mirrors)
+    return {header: to_header(value) for header, value in values if value is not None}
+
+
 def to_header(text: str) -> str:
     if _PLAIN.fullmatch(text) and not (text.startswith(_OPEN) and text.endswith(_CLOSE)):
         return text

@@ -50,10 +50,11 @@ class SchemaCopy:
         self._copies: dict[int, Any] = {}
         self._queue: list[tuple[Json, str]] = []
         self._chains: dict[str, list[str]] = {}
-        root = self._stand_in(original)
+        root = _simple(original) or self._stand_in(original)
         # The queue grows while it is read.
         table = {str(index): self._entry(index, *queued) for index, queued in enumerate(self._queue)}
         self._check_chains()
+        self.needs_clock = bool(table)
         self.schema = {**root, "$defs": table} if table else root
 
     def _find_names(self, value: Any, base: str) -> None:

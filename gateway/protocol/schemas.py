@@ -20,14 +20,15 @@ class Schema:
     def __init__(self, copy: SchemaCopy) -> None:
         self.unchecked = copy.unchecked
         """Patterns that are not asserted, because they cannot be matched in linear time."""
-        self._copy = encode(copy.schema)
+        self._copy, self._timed = encode(copy.schema), copy.needs_clock
         # A validator is many times the size of its schema, and most listed tools are never called.
         self._validators: dict[bool, jsonschema_rs.Validator] = {}
         self._compile(formats=False)
 
     def problem(self, value: Any, *, formats: bool = False) -> str | None:
         """None if the value is valid, else a short text that says where and why it is not."""
-        clock.start()
+        if self._timed:
+            clock.start()
         try:
             if formats not in self._validators:
                 self._validators[formats] = self._compile(formats=formats)
@@ -36,7 +37,9 @@ class Schema:
         except jsonschema_rs.ValidationError as error:
             place = "/".join(map(str, error.instance_path))[-MAX_PROBLEM_LENGTH // 2 :]
             problem = (f"{place}: {error.message}" if place else error.message)[:MAX_PROBLEM_LENGTH]
-        return "the value takes too long to check against its schema; send less" if clock.ran_out else problem
+        if self._timed and clock.ran_out:
+            return "the value takes too long to check against its schema; send less"
+        return problem
 
     def surely_accepts(self, value: Any) -> bool:
         """Whether the strictest client would: some assert `format`, and all assert every pattern."""

@@ -142,30 +142,24 @@ local function backlog(name)
   return refilled[name]
 end
 
-local function take(limits)
-  for position, pair in ipairs(limits) do
-    local name, limit = pair[1], pair[2]
-    if type(limit) == "number" then
-      if held_by_others(name) + (mine[name] or 0) >= limit then return position, 1000 end
-    else
-      local excess = backlog(name) + limit[2] * 1000 / limit[1] - limit[2] * 1000
-      if excess > 0.001 then return position, whole(excess) end
-    end
+local function take(rates, slots)
+  for _, pair in ipairs(rates) do
+    local name, count, ms = pair[1], pair[2][1], pair[2][2] * 1000
+    local excess = backlog(name) + ms / count - ms
+    if excess > 0.001 then return name, whole(excess) end
   end
-  for _, pair in ipairs(limits) do
-    local name, limit = pair[1], pair[2]
-    if type(limit) == "number" then
-      mine[name] = (mine[name] or 0) + 1
-    else
-      refilled[name] = refilled[name] + limit[2] * 1000 / limit[1]
-    end
+  for _, pair in ipairs(slots) do
+    local name = pair[1]
+    if held_by_others(name) + (mine[name] or 0) >= pair[2] then return name, 1000 end
   end
+  for _, pair in ipairs(rates) do refilled[pair[1]] = refilled[pair[1]] + pair[2][2] * 1000 / pair[2][1] end
+  for _, pair in ipairs(slots) do mine[pair[1]] = (mine[pair[1]] or 0) + 1 end
 end
 
 local refused = {}
-for number, limits in ipairs(batch.takes) do
-  local position, wait = take(limits)
-  if position then refused[#refused + 1] = { number - 1, position - 1, wait } end
+for number, demand in ipairs(batch.takes) do
+  local name, wait = take(demand[1], demand[2])
+  if name then refused[#refused + 1] = { number - 1, name, wait } end
 end
 
 for name, ms in pairs(refilled) do

@@ -1,15 +1,13 @@
 """What the gateway asks of the place where shared state lives."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
+
+import msgspec
 
 from gateway.config.units import Rate
 from gateway.protocol.errors import UNAVAILABLE, Refusal
 from gateway.protocol.messages import Json
-
-Limit: TypeAlias = tuple[str, Rate | int]
-"""A key, and either the rate at which it may be taken or how many may hold it at once."""
-
 
 LOST = "lost"
 """The topic that says: messages to or from this `replica` may have been missed, or it is gone."""
@@ -21,8 +19,16 @@ class StoreDown(Refusal):
         super().__init__("store_down", message, code=UNAVAILABLE, status=503, headers={"Retry-After": "2"})
 
 
+class Demand(msgspec.Struct, frozen=True, array_like=True):
+    """The limits that one request counts against, each with its key."""
+
+    rates: Sequence[tuple[str, Rate]] = ()
+    slots: Sequence[tuple[str, int]] = ()
+    """How many may hold each at once."""
+
+
 class Exceeded(NamedTuple):
-    position: int
+    key: str
     """Of the limit that refused."""
     retry_after: float
 
@@ -45,10 +51,10 @@ class Store(Protocol):
     epoch: str
     """Changes when the store may have gone back in time, as after a restart or a failover."""
 
-    async def take(self, limits: Sequence[Limit]) -> Exceeded | None:
+    async def take(self, demand: Demand) -> Exceeded | None:
         """Takes one of each limit, or none of any."""
 
-    def release(self, limits: Sequence[Limit]) -> None:
+    def release(self, demand: Demand) -> None:
         """Gives back what a successful `take` holds."""
 
     async def put(self, shelf: str, key: str, value: bytes, seconds: float, capacity: int) -> list[str]:

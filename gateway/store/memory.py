@@ -2,10 +2,10 @@
 
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from gateway.protocol.messages import Json
-from gateway.store.interface import Exceeded, Limit
+from gateway.store.interface import Demand, Exceeded
 
 SWEEP_SECONDS = 60
 
@@ -21,41 +21,35 @@ class MemoryStore:
         self._handlers: dict[str, list[Callable[[Json], None]]] = defaultdict(list)
         self._next_sweep = 0.0
 
-    async def take(self, limits: Sequence[Limit]) -> Exceeded | None:
-        return self.take_now(limits)
+    async def take(self, demand: Demand) -> Exceeded | None:
+        return self.take_now(demand)
 
-    def take_now(self, limits: Sequence[Limit]) -> Exceeded | None:
+    def take_now(self, demand: Demand) -> Exceeded | None:
         now = time.monotonic()
         if now > self._next_sweep:
             self._sweep(now)
-        refilled, held = self._refilled, self.held
-        taken = []
-        for position, (key, limit) in enumerate(limits):
-            if isinstance(limit, int):
-                if held.get(key, 0) >= limit:
-                    return Exceeded(position, 1)
-            else:
-                backlog = max(refilled.get(key, 0) - now, 0) + limit.seconds / limit.count
-                if backlog > limit.seconds + 1e-6:
-                    return Exceeded(position, backlog - limit.seconds)
-                taken.append((key, now + backlog))
-        refilled.update(taken)
-        self.hold(limits)
+        refilled = {}
+        for key, rate in demand.rates:
+            refilled[key] = full_at = max(self._refilled.get(key, 0), now) + rate.seconds / rate.count
+            if (excess := full_at - now - rate.seconds) > 1e-6:
+                return Exceeded(key, excess)
+        for key, count in demand.slots:
+            if self.held.get(key, 0) >= count:
+                return Exceeded(key, 1)
+        self._refilled |= refilled
+        self.hold(demand)
         return None
 
-    def hold(self, limits: Sequence[Limit]) -> None:
+    def hold(self, demand: Demand) -> None:
         held = self.held
-        for key, limit in limits:
-            if isinstance(limit, int):
-                held[key] = held.get(key, 0) + 1
+        for key, _ in demand.slots:
+            held[key] = held.get(key, 0) + 1
 
-    def release(self, limits: Sequence[Limit]) -> None:
+    def release(self, demand: Demand) -> None:
         held = self.held
-        for key, limit in limits:
-            if isinstance(limit, int):
-                held[key] -= 1
-                if not held[key]:
-                    del held[key]
+        for key, _ in demand.slots:
+            if left := held.pop(key) - 1:
+                held[key] = left
 
     async def put(self, shelf: str, key: str, value: bytes, seconds: float, capacity: int) -> list[str]:
         values = self._shelves.setdefault(shelf, OrderedDict())

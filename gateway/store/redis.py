@@ -9,7 +9,7 @@ import hashlib
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from importlib.resources import files
 from typing import Any, TypeVar
@@ -22,7 +22,7 @@ from gateway.base.sealing import Sealer
 from gateway.base.tasks import spawn
 from gateway.config.redis import RedisSettings
 from gateway.protocol.messages import Json, encode
-from gateway.store.interface import LOST, Exceeded, Limit, StoreDown
+from gateway.store.interface import LOST, Demand, Exceeded, StoreDown
 from gateway.store.memory import MemoryStore
 from gateway.store.redis_client import connect
 
@@ -46,7 +46,7 @@ _pack = msgspec.msgpack.Encoder(enc_hook=float).encode  # For counts and duratio
 
 class _Batch:
     def __init__(self) -> None:
-        self.takes: list[Sequence[Limit]] = []
+        self.takes: list[Demand] = []
         self.takers: list[asyncio.Future[Exceeded | None]] = []
         self.steps: list[tuple[Any, ...]] = []
         self.askers: list[asyncio.Future[Any] | None] = []
@@ -112,24 +112,24 @@ class RedisStore:
         await self._recover()
         self._beating = spawn(self._beat())
 
-    async def take(self, limits: Sequence[Limit]) -> Exceeded | None:
+    async def take(self, demand: Demand) -> Exceeded | None:
         if not self.up:
-            return self._local.take_now(limits)
+            return self._local.take_now(demand)
         taker: asyncio.Future[Exceeded | None] = asyncio.Future()
         batch = self._open_batch()
-        batch.takes.append(limits)
+        batch.takes.append(demand)
         batch.takers.append(taker)
         try:
             return await taker
         except asyncio.CancelledError:
             if not taker.cancelled() and taker.result() is None:
-                self.release(limits)
+                self.release(demand)
             raise
 
-    def release(self, limits: Sequence[Limit]) -> None:
-        self._local.release(limits)
+    def release(self, demand: Demand) -> None:
+        self._local.release(demand)
         if self.up:
-            self._restate.update([key for key, limit in limits if isinstance(limit, int)])
+            self._restate.update([key for key, _ in demand.slots])
             self._open_batch()
 
     async def put(self, shelf: str, key: str, value: bytes, seconds: float, capacity: int) -> list[str]:
@@ -204,14 +204,13 @@ class RedisStore:
     async def _run(self, batch: _Batch) -> Any:
         keys, self._restate = self._restate, set()
         holding = self._local.held
-        keys.update([key for limits in batch.takes for key, _ in limits if key in holding])
+        keys.update([key for demand in batch.takes for key, _ in demand.slots if key in holding])
         try:
             if not self.up:
                 raise StoreDown
             return await self._evaluate(batch, {key: holding.get(key, 0) for key in keys})
         except StoreDown:
-            taken = (key for limits in batch.takes for key, limit in limits if isinstance(limit, int))
-            self._in_doubt.update(keys, taken)
+            self._in_doubt.update(keys, (key for demand in batch.takes for key, _ in demand.slots))
             raise
 
     def _evaluate(self, batch: _Batch, held: dict[str, int]) -> Awaitable[Any]:
@@ -219,8 +218,8 @@ class RedisStore:
         command = self._script(args=[self._prefix, self.replica, packed, *batch.values])
         return self._guarded(command, batch.size / 2**24)
 
-    def _conclude(self, batch: _Batch, results: list[Any], refused: list[list[int]]) -> None:
-        refusals = {number: Exceeded(position, wait / 1000) for number, position, wait in refused}
+    def _conclude(self, batch: _Batch, results: list[Any], refused: list[list[Any]]) -> None:
+        refusals = {number: Exceeded(key.decode(), wait / 1000) for number, key, wait in refused}
         for number, taker in enumerate(batch.takers):
             refusal = refusals.get(number)
             if refusal is None:
@@ -234,9 +233,9 @@ class RedisStore:
                 asker.set_result(result)
 
     def _fall_back(self, batch: _Batch) -> None:
-        for limits, taker in zip(batch.takes, batch.takers, strict=True):
+        for demand, taker in zip(batch.takes, batch.takers, strict=True):
             if not taker.done():
-                taker.set_result(self._local.take_now(limits))
+                taker.set_result(self._local.take_now(demand))
         for asker in batch.askers:
             if asker and not asker.done():
                 asker.set_exception(StoreDown())

@@ -18,7 +18,6 @@ from gateway.policy.bounds import (
     bound_result,
     split_pages,
 )
-from gateway.policy.framing import frame_untrusted
 from gateway.protocol.errors import Failure, RpcError
 from gateway.protocol.messages import encode, notification
 from gateway.protocol.schemas import compile_schema
@@ -50,9 +49,13 @@ def cut(result, limit=2000, overflow="truncate", tool=True, **options):
     bounded = bound_result(
         result, limit, tool=tool, overflow=overflow, next_page=lambda: "Read on.", **options
     )
-    assert bounded.size == len(encode(bounded.result)) <= limit
+    assert bounded.encoded == encode(bounded.result) and len(bounded.encoded) <= limit
     assert result == before
     return bounded
+
+
+def frame_untrusted(result, backend):
+    return cut(result, 2**20, untrusted_from=backend).result
 
 
 def test_a_result_that_just_fits_is_untouched():
@@ -114,7 +117,7 @@ def test_resources_and_prompts_are_cut_too(values, limit, source):
 
 def test_many_small_blocks_are_cut_like_one_text():
     bounded = cut(texts(*map(str, range(5000))), overflow="page")
-    assert bounded.size > 1850
+    assert len(bounded.encoded) > 1850
     assert bounded.rest.endswith("4998\n4999")
 
 

@@ -14,7 +14,7 @@ from gateway.config.units import Rate
 from gateway.pipeline.ownership import Ownership
 from gateway.protocol.errors import Failure, Refusal, missing_capability
 from gateway.store import redis
-from gateway.store.interface import LOST, StoreDown
+from gateway.store.interface import LOST, Demand, StoreDown
 from gateway.store.memory import MemoryStore
 from tests.support.cluster import SECRET
 from tests.support.waiting import eventually
@@ -73,15 +73,16 @@ async def replicas(server, monkeypatch):
 
 async def test_slots_given_back_during_an_outage_are_free_after_it(server, replicas):
     first, second = (replica.store for replica in replicas)
-    before, during = [("before", 1)], [("during", 1)]
+    before, during = Demand(slots=[("before", 1)]), Demand(slots=[("during", 1)])
     assert await first.take(before) is None
     server.freeze()
     assert await first.take(during) is None  # Redis will run this too, when it wakes.
-    first.release(before + during)
+    both = Demand(slots=before.slots + during.slots)
+    first.release(both)
     server.thaw()
     await eventually(lambda: first.up and second.up)
     await first.get("any", "thing")
-    assert await second.take(before + during) is None
+    assert await second.take(both) is None
 
 
 @pytest.mark.parametrize(
@@ -162,7 +163,7 @@ async def test_a_forwarded_call_ends_as_it_would_have_at_home(replicas):
 async def test_a_rate_is_the_same_in_redis_as_in_memory(replicas):
     for rate in ("1/900ms", "1/1.9s", "3/hour"):
         shared, alone = [
-            await asyncio.gather(*(store.take([(rate, Rate.parse(rate))]) for _ in range(4)))
+            await asyncio.gather(*(store.take(Demand([(rate, Rate.parse(rate))])) for _ in range(4)))
             for store in (replicas[0].store, MemoryStore())
         ]
         assert shared.count(None) == alone.count(None)
