@@ -30,21 +30,18 @@ class Contender:
     beside: dict[str, psutil.Process] = field(default_factory=dict)
     """Those whose CPU time gets a column of its own."""
 
-    async def measure(self, seconds: float, rate: float | None = None) -> dict[str, float]:
+    async def measure(self, seconds: float) -> dict[str, float]:
         spenders = {CPU: self.processes} | {name: [process] for name, process in self.beside.items()}
         async with connected(self.clients):
             before = {column: cpu_seconds(processes) for column, processes in spenders.items()}
             began = time.perf_counter()
-            latencies = sorted(await drive(self.clients, self.work, seconds, rate))
+            latencies = await drive(self.clients, self.work, seconds)
             elapsed, calls = time.perf_counter() - began, len(latencies)
             spent = {
                 column: cpu_seconds(processes) - before[column] for column, processes in spenders.items()
             }
-        return {column: cpu / calls * 1e6 for column, cpu in spent.items()} | {
-            RATE: calls / elapsed,
-            P50: latencies[calls // 2] * 1000,
-            P99: latencies[calls * 99 // 100] * 1000,
-        }
+        costs = {column: cpu / calls * 1e6 for column, cpu in spent.items()}
+        return costs | {RATE: calls / elapsed} | percentiles(latencies)
 
     async def repeat(self, calls: int) -> dict[str, float]:
         """For work that cannot be done at will for a time, such as the first use of a token."""
@@ -59,6 +56,11 @@ class Contender:
             await together(map(take_turns, self.clients))
             spent, elapsed = cpu_seconds(self.processes) - before, time.perf_counter() - began
         return {CPU: spent / calls * 1e6, MEAN: elapsed * len(self.clients) / calls * 1000}
+
+
+def percentiles(seconds: list[float]) -> dict[str, float]:
+    ordered = sorted(seconds)
+    return {P50: ordered[len(ordered) // 2] * 1000, P99: ordered[len(ordered) * 99 // 100] * 1000}
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:

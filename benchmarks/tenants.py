@@ -8,8 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 import uvloop
 
 from benchmarks.client import Client, OverLimit
-from benchmarks.load import CONNECTIONS, ROUNDS, drive
-from benchmarks.report import P50, P99
+from benchmarks.load import CONNECTIONS, ROUNDS, connected, drive, percentiles
+from benchmarks.report import P99
 from benchmarks.rig import ROOMY, stdio_backend
 from benchmarks.run import Run
 from benchmarks.work import MAXIMAL, large_argument, small_call
@@ -23,6 +23,11 @@ NICEST = 19
 
 _LIMIT = Limits().tenant_rate
 _FLOODS = {"ten times its rate": "", "4 MiB text arguments": "text", "4 MiB records arguments": "records"}
+
+
+def give_way() -> None:
+    """A process that is merely nice still finishes its time slice when the quiet client wakes."""
+    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 
 
 def flood(port: int, tokens: list[str], shape: str, seconds: float) -> dict[str, float]:
@@ -59,10 +64,11 @@ async def neighbours(run: Run) -> None:
         f"The latency of a tenant that makes {QUIET_RATE} small calls a second, while another, with"
         " default limits and a backend of its own, floods. Large arguments come on 4 connections."
         " Each flood has used up the burst that its limit allows before it is measured."
+        " Percentiles are of all rounds' calls together, so that a rare stall counts."
     )
     context, loop = multiprocessing.get_context("spawn"), asyncio.get_running_loop()
     with (
-        ProcessPoolExecutor(1, context, os.nice, (NICEST,)) as pool,
+        ProcessPoolExecutor(1, context, give_way) as pool,
         run.row("A noisy tenant", note) as (rig, table),
     ):
         backends = {
@@ -76,17 +82,21 @@ async def neighbours(run: Run) -> None:
         def flooding(shape: str, seconds: float) -> asyncio.Future[dict[str, float]]:
             return loop.run_in_executor(pool, flood, gateway.port, tokens, shape, seconds)
 
-        async def latency() -> dict[str, float]:
-            figures = await quiet.measure(run.seconds / 2, QUIET_RATE)
-            return {column: figures[column] for column in (P50, P99)}
+        async def round_of_calls() -> list[float]:
+            async with connected(quiet.clients):
+                return await drive(quiet.clients, quiet.work, run.seconds / 2, QUIET_RATE)
 
-        await latency()
-        for _ in range(ROUNDS):
-            table.add("alone", await latency())
+        latencies: dict[str, list[float]] = {line: [] for line in ("alone", *_FLOODS)}
+        await round_of_calls()
+        for _ in range(2 * ROUNDS):
+            latencies["alone"] += await round_of_calls()
             for line, shape in _FLOODS.items():
                 await flooding(shape, 0)
                 running = flooding(shape, run.seconds / 2 + 2 * LEAD_SECONDS)
                 await asyncio.sleep(LEAD_SECONDS)
-                table.add(line, await latency() | await running)
+                latencies[line] += await round_of_calls()
+                table.add(line, await running)
+        for line, values in latencies.items():
+            table.add(line, percentiles(values))
         for line in _FLOODS:
             table.ratio(line, "alone", "at most", 2, P99)
