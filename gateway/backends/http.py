@@ -73,8 +73,8 @@ class HttpTransport:
     ) -> Coroutine[Any, Any, Response]:
         try:
             fixed = {name: value.render(self._caller) for name, value in self._settings.headers.items()}
-        except MissingSecret:
-            raise backend_down("a secret's file is gone") from None
+        except MissingSecret as missing:
+            raise backend_down(str(missing)) from None
         return self._client.send(method, self._url, fixed | self._session_headers | headers, body)
 
     def _receive(self, data: bytes | bytearray, during: int | None) -> None:

@@ -102,5 +102,5 @@ def _tls_context(settings: BackendSettings) -> ssl.SSLContext | None:
         if settings.tls.cert:
             context.load_cert_chain(settings.tls.cert, settings.tls.key, password="")
     except OSError as error:
-        raise backend_down(f"the files under `tls` cannot be used: {error}") from None
+        raise backend_down(f"the files under `tls` cannot be used: {settings.tls.problem or error}") from None
     return context

@@ -66,6 +66,12 @@ def _files(settings: Settings, policies: Policies) -> Iterator[Finding]:
         else:
             hint = nearest(name, written) if written else ""
             yield Finding("error", str(path), f"is not in force: the config has no backend {name!r}{hint}")
+    for key, section in {
+        "redis": settings.redis,
+        **{f"backends.{n}": b for n, b in settings.backends.items()},
+    }.items():
+        if (tls := getattr(section, "tls", None)) and tls.problem:
+            yield Finding("warning", str(settings.file), f"{key}.tls: {tls.problem}")
     for name in settings.backends:
         if name not in policies.by_backend:
             yield Finding("warning", str(settings.policies), f"no file is for {name!r}, so it allows nothing")
@@ -81,7 +87,7 @@ def _failed_tests(
             if failure := failure_of(case, question, outcome, settings):
                 yield Finding("error", case.where, f"test of {case.name or question.name} failed: {failure}")
         except MissingSecret as missing:
-            yield Finding("error", case.where, f"the test cannot read {missing}")
+            yield Finding("error", case.where, f"the test needs a secret, and {missing}")
 
 
 def _backends(settings: Settings, policies: Policies, surveys: Surveys) -> Iterator[Finding]:

@@ -11,7 +11,6 @@ import yaml
 
 from gateway.auth.minting import mint
 from gateway.config.settings import load_settings
-from gateway.front.server import run
 from gateway.protocol.messages import Json
 
 DEFAULT_PORT = 8080
@@ -29,6 +28,8 @@ def command(port: int | None, origin: tuple[str, ...], no_sandbox: bool, server:
 
     It fronts the given server, or a bundled sample, with a policy that allows all that it offers.
     """
+    from gateway.front.server import run
+
     port = port or _free_port(DEFAULT_PORT if port is None else 0)
     config = {
         "url": f"http://127.0.0.1:{port}/mcp",

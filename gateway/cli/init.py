@@ -120,9 +120,9 @@ def _write_policies(settings: Settings, waiting: list[str]) -> bool:
             click.echo(f"{name}: kept {os.path.relpath(existing[name].document.where.file)}.")
         elif found is None or isinstance(found, RpcError):
             complete, why = False, cause(found) if found else "a variable that it needs is not set"
-            click.echo(
-                f"{name}: cannot be asked, so it allows nothing: {why}. Mend that and run `init` alone."
-            )
+            by_hand = found and found.reason in ("no_secret", "not_connected")
+            step = "Write its policy by hand" if by_hand else "Mend that and run `init` alone"
+            click.echo(f"{name}: cannot be asked, so it allows nothing: {why}. {step}.")
         else:
             stem = re.sub(r"[^\w-]", "_", name)
             while os.path.lexists(path := settings.policies / f"{stem}.yaml"):

@@ -26,7 +26,7 @@ from gateway.store.opening import open_store
 @click.option("--list", "listing", is_flag=True, help="Show the revocations in force.")
 def command(config: Path, undo: bool, listing: bool, **target: str | None) -> None:
     """Shut out a tenant, user, client or token at once, open streams included."""
-    settings, entry = load_settings(config), None
+    settings, entry = load_settings(config, backends=False), None
     if listing and (undo or any(value is not None for value in target.values())):
         raise click.UsageError("--list takes no other option.")
     if not listing:

@@ -37,7 +37,7 @@ def command(
     retire: Literal["tokens", "assertions"] | None,
 ) -> None:
     """Mint a token from the gateway's own key, or rotate that key."""
-    settings = load_settings(config)
+    settings = load_settings(config, backends=False)
     if rotate or retire:
         if tenant or user:
             raise click.UsageError("Change keys and mint a token in separate runs.")

@@ -1,5 +1,6 @@
 """The `backends` section."""
 
+import os
 import re
 from pathlib import Path
 from typing import Literal
@@ -29,6 +30,12 @@ class TlsSettings(Section, frozen=True, kw_only=True):
     """Trusted instead of the system's authorities."""
     cert: Path | None = None
     key: Path | None = None
+
+    @property
+    def problem(self) -> str | None:
+        """Not an error on loading: these files may be mounted later, and concern one connection."""
+        missing = [path for path in (self.ca, self.cert, self.key) if path and not os.path.isfile(path)]
+        return f"{missing[0]} is not a file" if missing else None
 
 
 class BackendSettings(Section, frozen=True, kw_only=True):

@@ -73,18 +73,19 @@ class KeyProblem(ValueError):
         self.key = key
 
 
-def read_file(path: Path, wanted: type[T]) -> T:
+def read_file(path: Path, wanted: type[T], skip: str = "") -> T:
+    """`skip` is a top-level key that is left at its default."""
     try:
-        return read_text(path.read_bytes(), path, wanted)
+        return read_text(path.read_bytes(), path, wanted, skip)
     except OSError as error:
         raise ConfigError(path, f"cannot be read: {error.strerror}") from None
 
 
-def read_text(text: bytes | str, path: Path, wanted: type[T]) -> T:
+def read_text(text: bytes | str, path: Path, wanted: type[T], skip: str = "") -> T:
     """`path` names the text in errors, and is what its relative paths start from."""
     try:
         root = yaml.compose(text, yaml.CSafeLoader)
-        result: T = _Reader(path).read(root or _empty(MappingNode), wanted, "")
+        result: T = _Reader(path, skip).read(root or _empty(MappingNode), wanted, "")
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         problem = ", ".join(filter(None, (error.context, error.problem)))
@@ -104,8 +105,9 @@ def nearest(word: str, known: Any) -> str:
 
 
 class _Reader:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, skip: str) -> None:
         self._path = path
+        self._skip = skip
         self._folder = path.absolute().parent
         self._nodes = 0
 
@@ -207,7 +209,8 @@ class _Reader:
         values = {name: self._where(node) for name in _where_fields(wanted)}
         for text, (name, value) in self._entries(node, key).items():
             if text in fields:
-                values[fields[text].name] = self.read(value, fields[text].type, _join(key, text))
+                if key or text != self._skip:
+                    values[fields[text].name] = self.read(value, fields[text].type, _join(key, text))
             # Top-level keys that start with x- are a place for anchors.
             elif text != _tag_field(wanted) and (key or not text.startswith("x-")):
                 raise self._error(name, key, f"unknown key {text!r}{nearest(text, fields)}")

@@ -149,8 +149,9 @@ class Settings(Section, frozen=True, kw_only=True):
         return Path(self.where.file).absolute()
 
 
-def load_settings(path: Path) -> Settings:
-    settings = read_file(path, Settings)
+def load_settings(path: Path, *, backends: bool = True) -> Settings:
+    """A command that needs no `backends` then needs none of their secrets either."""
+    settings = read_file(path, Settings, skip="" if backends else "backends")
     folder = settings.file.parent
     return msgspec.structs.replace(
         settings,

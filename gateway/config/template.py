@@ -192,5 +192,5 @@ def _read_for_caller(path: str) -> str:
             secret = ""
         _secret_files.put(path, secret, SECRET_FILE_SECONDS)
     if not secret:
-        raise MissingSecret(path)
+        raise MissingSecret(f"{path} is missing, empty or unreadable")
     return secret

@@ -12,16 +12,19 @@ from gateway.backends.parking import Parking
 from gateway.base.principal import Principal
 from gateway.config.credentials import OAuth
 from gateway.config.settings import Settings
+from gateway.config.template import MissingSecret
 from gateway.pipeline.items import KINDS
 from gateway.pipeline.listings import SERVER
 from gateway.pipeline.request import Request
 from gateway.pipeline.routing import listing_of
 from gateway.pipeline.upstream import Upstream
-from gateway.protocol.errors import RpcError
+from gateway.protocol.errors import Failure, RpcError
 from gateway.protocol.messages import Json
 from gateway.store.memory import MemoryStore
 from gateway.store.opening import open_store
 from gateway.telemetry.record import Record
+
+_AS_USER = "With --tenant and --user, `pin` and `check --live` can ask as a user"
 
 
 class Survey(NamedTuple):
@@ -45,14 +48,15 @@ async def survey(settings: Settings, caller: Principal) -> dict[str, Survey | Rp
         upstream = Upstream(name, settings, store, broker, parking)
         upstream.accounts = accounts if isinstance(upstream.settings.auth, OAuth) else None
         try:
+            for template in upstream.settings.templates:
+                template.pieces(caller)
             server = await listing_of(upstream, request, SERVER)
             listings = [await listing_of(upstream, request, kind) for kind in KINDS]
+        except MissingSecret as missing:
+            return Failure("no_secret", "", detail=f"{missing}. {_AS_USER} who has this secret")
         except RpcError as error:
             if error.reason == "not_connected":
-                error.detail += (
-                    ". Allow a tool in its policy, connect as a user, and name them to `pin` or "
-                    "`check --live` with --tenant and --user"
-                )
+                error.detail += f". {_AS_USER} who has, which takes a policy that allows a tool"
             return error
         finally:
             await upstream.backend.close()

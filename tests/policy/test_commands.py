@@ -230,3 +230,25 @@ def test_a_lock_file_that_cannot_be_read_never_switches_pinning_off(tmp_path, te
     lock.symlink_to("nowhere") if text is None else lock.write_text(text)
     with pytest.raises(ConfigError, match=r"tools\.lock: is not a lock file"):
         Policies.load(settings)
+
+
+def test_revoke_and_token_need_no_secret_of_a_backend(tmp_path):
+    config = write(tmp_path, config={"backends": {"crm": REMOTE | {"headers": {"X-Key": "${NOT_SET_HERE}"}}}})
+    assert "NOT_SET_HERE is not set" in run("check", config).output
+    assert run("revoke", config, "--tenant", "acme").output == "Revoked: --tenant acme\n"
+    assert run("token", config, "--tenant", "acme", "--user", "alice").output.count(".") == 2
+
+
+def test_check_names_a_missing_tls_file(tmp_path):
+    tls = {"tls": {"ca": "absent.pem"}}
+    redis = {"redis": {"url": "rediss://localhost"} | tls, "secret": "x" * 32}
+    result = run("check", write(tmp_path, config={"backends": {"crm": REMOTE | tls}} | redis), "--strict")
+    assert result.exit_code == 1
+    for key in ("redis", "backends.crm"):
+        assert f"{key}.tls: {tmp_path}/absent.pem is not a file" in result.output
+
+
+def test_a_live_check_names_the_secret_that_its_user_lacks(tmp_path):
+    backends = {"files": LOCAL | {"env": {"KEY": "${file:secrets/{user}}"}}}
+    output = run("check", write(tmp_path, POLICY, config={"backends": backends}), "--live").output
+    assert output.count(f"{tmp_path}/secrets/operator is missing") == 1 and "--user" in output
