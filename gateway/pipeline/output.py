@@ -7,6 +7,7 @@ from gateway.pipeline.request import Request
 from gateway.pipeline.routing import Target
 from gateway.pipeline.runtime import Runtime
 from gateway.policy.bounds import bound_error, bound_notification, bound_result
+from gateway.policy.framing import Frame
 from gateway.policy.redaction import redactor
 from gateway.protocol import errors, questions
 from gateway.protocol.errors import Failure, Refusal, RpcError, missing_capability
@@ -129,7 +130,9 @@ class Output:
             data = (data if isinstance(data, dict) else {}) | {"uri": self._request.params["uri"]}
         # The handshake adapter has made a question of any that is in order. This one would skip `relay`.
         code = errors.INTERNAL_ERROR if error.code == errors.URL_ELICITATION_REQUIRED else error.code
-        error = bound_error(RpcError(code, self._redactor.text(error.message), data), self.limit)
+        frame = Frame(self._target.upstream.name if self._target.decision.grant.untrusted else "")
+        error = bound_error(RpcError(code, self._redactor.text(error.message), data), self.limit - frame.size)
+        error.message = error.message and frame.around(error.message)
         if error.code != errors.MISSING_CAPABILITY:
             return error
         needed = object_at(error.data, "requiredCapabilities") if isinstance(error.data, dict) else {}
