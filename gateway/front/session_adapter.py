@@ -2,7 +2,6 @@
 
 import asyncio
 import functools
-import secrets
 from typing import Any
 
 import msgspec
@@ -12,17 +11,16 @@ from gateway.front.envelope import take_message
 from gateway.front.modern import unsupported_version
 from gateway.front.reply import Reply
 from gateway.front.session_questions import call_in_rounds
-from gateway.front.sessions import Agreement, Session, Sessions, rewatch
+from gateway.front.session_streams import SessionStreams
+from gateway.front.sessions import Agreement, Session, Sessions
 from gateway.pipeline.discovery import discover
 from gateway.pipeline.limits import take_broadcast
 from gateway.pipeline.pipeline import Pipeline, Step
 from gateway.pipeline.request import Cancelled, Request
 from gateway.pipeline.runtime import Runtime
-from gateway.pipeline.subscriptions import Listener
 from gateway.protocol import messages
 from gateway.protocol.errors import (
     INVALID_PARAMS,
-    INVALID_REQUEST,
     METHOD_NOT_FOUND,
     Refusal,
     RpcError,
@@ -34,7 +32,6 @@ from gateway.protocol.questions import ASKING_METHODS, KINDS
 
 MAX_BATCH = 64
 MAX_CAPABILITIES_SIZE = 16 * 2**10
-MAX_SUBSCRIPTIONS_SIZE = 64 * 2**10
 SESSION_HEADER = b"mcp-session-id"
 
 _MODERN_ONLY = ("server/discover", messages.LISTEN, "tasks/get", "tasks/update", "tasks/cancel")
@@ -45,11 +42,12 @@ class SessionAdapter:
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self.sessions = Sessions(pipeline.runtime)
+        self._streams = SessionStreams(pipeline, self.sessions)
         self._own_steps = {
             "ping": self._ping,
             "logging/setLevel": self._set_level,
-            "resources/subscribe": self._subscribe,
-            "resources/unsubscribe": self._unsubscribe,
+            "resources/subscribe": self._streams.subscribe,
+            "resources/unsubscribe": self._streams.unsubscribe,
         }
         self._steps = without(pipeline.steps, *_MODERN_ONLY)
         pipeline.known_methods |= {"initialize", "response", "batch", *self._own_steps}
@@ -180,40 +178,7 @@ class SessionAdapter:
         await reply.finish(200, response(request.id, await self._pipeline.serve(request, initialize)))
 
     async def get(self, request: Request, headers: dict[bytes, bytes], reply: Reply) -> None:
-        session = await self._session(request, headers)
-        if not reply.can_stream and b"accept" in headers:
-            raise Refusal("accept", "GET needs Accept: text/event-stream.", code=INVALID_REQUEST, status=406)
-
-        async def listen(runtime: Runtime, request: Request) -> Json:
-            if reply.connection.transport.is_closing():
-                raise Cancelled
-            with Listener(self._pipeline.subscriptions, request, messages.LIST_CHANGES.values()) as listener:
-                # The stream that this one replaces holds on to its subscriptions until they are taken over.
-                earlier, stream = session.listener, secrets.token_hex(8)
-                session.listener, session.stream = listener, stream
-                try:
-                    await asyncio.gather(*(rewatch(listener, uri) for uri in session.agreement.subscriptions))
-                    if earlier:
-                        earlier.close()
-                    if session.stream == stream:
-                        self.sessions.announce(session.id, stream=stream)
-                    await listener.serve(reply.keep_alive)
-                finally:
-                    if earlier:
-                        earlier.close()
-                    if session.stream == stream:
-                        session.stop_listening()
-            return {}
-
-        reply.can_stream = request.is_stream = True
-        request.notify, reply.connection.on_lost = reply.notify, request.cancel
-        reply.may_take_long()
-        try:
-            await self._pipeline.serve(request, listen)
-        except RpcError as error:
-            if not reply.status and not isinstance(error, Cancelled):
-                raise
-        await reply.finish(200)
+        await self._streams.serve(await self._session(request, headers), request, headers, reply)
 
     async def delete(self, request: Request, headers: dict[bytes, bytes], reply: Reply) -> None:
         await self.sessions.end(await self._session(request, headers))
@@ -225,29 +190,7 @@ class SessionAdapter:
     async def _set_level(self, session: Session, runtime: Runtime, request: Request) -> Json:
         if request.params.get("level") not in messages.LOG_LEVELS:
             raise Refusal("malformed", "`level` is not a log level.")
-        return await self._amend(session, log_level=request.params["level"])
-
-    async def _subscribe(self, session: Session, runtime: Runtime, request: Request) -> Json:
-        if len(encode(session.agreement.subscriptions)) > MAX_SUBSCRIPTIONS_SIZE:
-            raise Refusal("subscriptions", "This session has too many subscriptions.")
-        listener = None
-        # A stream that opens or closes meanwhile takes the place of the listener that was asked.
-        while listener is None or listener is not session.listener:
-            listener = session.listener = session.listener or Listener(
-                self._pipeline.subscriptions, request, ()
-            )
-            await listener.watch_resource(request.params.get("uri"), request)
-        return await self._amend(session, subscribe=request.params["uri"])
-
-    async def _unsubscribe(self, session: Session, runtime: Runtime, request: Request) -> Json:
-        uri = request.params.get("uri")
-        known = isinstance(uri, str) and uri in session.agreement.subscriptions
-        return await self._amend(session, unsubscribe=uri) if known else {}
-
-    async def _amend(self, session: Session, **change: object) -> Json:
-        self.sessions.announce(session.id, **change)
-        await self.sessions.save(session)
-        return {}
+        return await self.sessions.amend(session, log_level=request.params["level"])
 
 
 def _without_tasks(capabilities: Json) -> Json:

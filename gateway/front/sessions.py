@@ -44,7 +44,8 @@ class Session:
         self.agreement = agreement
         self.renew_at = 0.0
         """Zero while events may have been missed."""
-        self.epoch = ""
+        self.epoch: str | None = None
+        """The store's, when it was last known to hold this session."""
         self.calls: set[Request] = set()
         self.answers: dict[str, asyncio.Future[Json | None]] = {}
         self.listener: Listener | None = None
@@ -106,6 +107,7 @@ class Sessions:
         if plain := self._runtime.sealer.open(sealed or b"", "session", user.key, session_id):
             agreement = msgspec.json.decode(plain, type=Agreement)
             known = self._known.setdefault(session_id, Session(session_id, user, agreement))
+            known.epoch = store.epoch
             if not known.renew_at:
                 self._catch_up(known, agreement)
         elif known is None:
@@ -129,11 +131,17 @@ class Sessions:
         trusted = min(RENEW_SECONDS, idle / 10)
         session.renew_at = time.monotonic() + trusted
         sealed = runtime.sealer.seal(encode(session.agreement), "session", session.user.key, session.id)
-        for evicted in await put_within(
-            runtime.store, self._shelves(session.user), session.id, sealed, idle + trusted
-        ):
+        # Only renewed where it was held: another replica may have ended it a moment ago.
+        shelves, renew = self._shelves(session.user), session.epoch == runtime.store.epoch
+        for evicted in await put_within(runtime.store, shelves, session.id, sealed, idle + trusted, renew):
             self.announce(evicted, end=True)
         session.epoch = runtime.store.epoch
+
+    async def amend(self, session: Session, **change: object) -> Json:
+        """Returns the empty result with which such a request is answered."""
+        self.announce(session.id, **change)
+        await self.save(session)
+        return {}
 
     async def end(self, session: Session) -> None:
         user_shelf, tenant_shelf = (shelf for shelf, _ in self._shelves(session.user))

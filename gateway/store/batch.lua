@@ -67,7 +67,8 @@ local function value_key(shelf, name)
   return prefix .. "value:" .. #shelf .. ":" .. shelf .. ":" .. name
 end
 
-function steps.put(shelf, name, value, seconds, capacity)
+function steps.put(shelf, name, value, seconds, capacity, renew)
+  if renew and redis.call("EXISTS", value_key(shelf, name)) == 0 then return { name } end
   local index, ttl = prefix .. "shelf:" .. shelf, whole(seconds * 1000)
   local newest = redis.call("ZRANGE", index, -1, -1, "WITHSCORES")[2]
   redis.call("SET", value_key(shelf, name), ARGV[value], "PX", ttl)

@@ -57,8 +57,13 @@ class Store(Protocol):
     def release(self, demand: Demand) -> None:
         """Gives back what a successful `take` holds."""
 
-    async def put(self, shelf: str, key: str, value: bytes, seconds: float, capacity: int) -> list[str]:
-        """Keeps a value. Past `capacity` values on a shelf, the oldest go: their keys are returned."""
+    async def put(
+        self, shelf: str, key: str, value: bytes, seconds: float, capacity: int, renew: bool = False
+    ) -> list[str]:
+        """Keeps a value. Past `capacity` values on a shelf, the oldest go: their keys are returned.
+
+        With `renew` it only replaces one. If there is none, this key is the one that has gone.
+        """
 
     async def get(self, shelf: str, key: str) -> bytes | None: ...
 

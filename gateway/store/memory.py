@@ -51,7 +51,11 @@ class MemoryStore:
             if left := held.pop(key) - 1:
                 held[key] = left
 
-    async def put(self, shelf: str, key: str, value: bytes, seconds: float, capacity: int) -> list[str]:
+    async def put(
+        self, shelf: str, key: str, value: bytes, seconds: float, capacity: int, renew: bool = False
+    ) -> list[str]:
+        if renew and await self.get(shelf, key) is None:
+            return [key]
         values = self._shelves.setdefault(shelf, OrderedDict())
         values[key] = (time.monotonic() + seconds, value)
         values.move_to_end(key)

@@ -5,8 +5,8 @@ concurrent calls, values, leases and messages. Each replica reads its messages f
 """
 
 import asyncio
-import hashlib
 import logging
+import math
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -18,6 +18,7 @@ import msgspec
 from prometheus_client import Counter, Gauge
 from redis.exceptions import RedisError
 
+from gateway.base.cache import Cache
 from gateway.base.sealing import Sealer
 from gateway.base.tasks import spawn
 from gateway.config.redis import RedisSettings
@@ -25,6 +26,7 @@ from gateway.protocol.messages import Json, encode
 from gateway.store.interface import LOST, Demand, Exceeded, StoreDown
 from gateway.store.memory import MemoryStore
 from gateway.store.redis_client import connect
+from gateway.store.redis_table import RedisTable
 
 T = TypeVar("T")
 
@@ -38,6 +40,7 @@ ALIVE_SECONDS = 5
 RESTATE_SECONDS = 600
 MAX_UNSENT = 128 * 2**20
 MAX_INBOX = 256 * 2**20
+MAX_SENDERS = 10_000
 
 _UP = Gauge("mcp_gateway_redis_up", "1 while Redis answers")
 _ERRORS = Counter("mcp_gateway_redis_errors_total", "Commands that failed or took too long")
@@ -60,29 +63,6 @@ class _Batch:
         return len(self.values) + 3
 
 
-class RedisTable:
-    """Any use of a table renews its expiry."""
-
-    def __init__(self, store: "RedisStore", name: str) -> None:
-        self._store = store
-        self._name = name
-
-    async def get(self, key: str, known: bytes | None = None) -> bytes | None:
-        value: bytes | None = await self._store._ask("read", self._name, key, _digest(known))
-        return known if isinstance(value, int) else value
-
-    async def swap(self, key: str, old: bytes | None, new: bytes | None) -> bool:
-        position = 0 if new is None else self._store._available_batch().refer(new)
-        return bool(await self._store._ask("swap", self._name, key, _digest(old), position))
-
-    async def keys(self) -> list[str]:
-        return [key.decode() for key in await self._store._ask("keys", self._name)]
-
-
-def _digest(value: bytes | None) -> str:
-    return "" if value is None else hashlib.sha1(value, usedforsecurity=False).hexdigest()
-
-
 class RedisStore:
     def __init__(self, settings: RedisSettings, sealer: Sealer) -> None:
         self.replica = secrets.token_hex(8)
@@ -94,6 +74,7 @@ class RedisStore:
         self._script = self._redis.register_script(files(__package__).joinpath("batch.lua").read_text())
         self._prefix = f"{settings.prefix}:{FORMAT}:"
         self._sealer = sealer
+        self._tls = settings.tls
         self._local = MemoryStore()
         """Counts what this replica holds, and decides alone while Redis is away."""
         self._restate: set[str] = set()
@@ -102,8 +83,8 @@ class RedisStore:
         self._batch = _Batch()
         self._flushing: asyncio.Task[None] | None = None
         self._sent = 0
-        self._received: dict[str, int] = {}
-        """The latest message of each replica that there has been."""
+        self._received: Cache[str, int] = Cache(MAX_SENDERS)
+        """The number of each other replica's latest message."""
         self._reading: asyncio.Task[None] | None = None
         self._beating: asyncio.Task[None] | None = None
         self._problem = ""
@@ -132,9 +113,13 @@ class RedisStore:
             self._restate.update([key for key, _ in demand.slots])
             self._open_batch()
 
-    async def put(self, shelf: str, key: str, value: bytes, seconds: float, capacity: int) -> list[str]:
-        position = self._available_batch().refer(value)
-        return [old.decode() for old in await self._ask("put", shelf, key, position, seconds, capacity)]
+    async def put(
+        self, shelf: str, key: str, value: bytes, seconds: float, capacity: int, renew: bool = False
+    ) -> list[str]:
+        position = self._refer(value)
+        return [
+            old.decode() for old in await self._ask("put", shelf, key, position, seconds, capacity, renew)
+        ]
 
     async def get(self, shelf: str, key: str) -> bytes | None:
         value: bytes | None = await self._ask("get", shelf, key)
@@ -143,8 +128,8 @@ class RedisStore:
     async def delete(self, shelf: str, key: str) -> bool:
         return bool(await self._ask("delete", shelf, key))
 
-    def table(self, name: str) -> "RedisTable":
-        return RedisTable(self, name)
+    def table(self, name: str) -> RedisTable:
+        return RedisTable(name, self._ask, self._refer)
 
     async def claim(self, lease: str) -> str:
         """Returns the replica that holds the lease: this one, unless a living other does."""
@@ -178,6 +163,9 @@ class RedisStore:
         batch.steps.append(step)
         batch.askers.append(asker)
         return asker
+
+    def _refer(self, value: bytes) -> int:
+        return self._available_batch().refer(value)
 
     def _available_batch(self) -> _Batch:
         if not self.up or self._batch.size > MAX_UNSENT:
@@ -246,12 +234,12 @@ class RedisStore:
                 return await command
         except (RedisError, OSError) as error:
             _ERRORS.inc()
-            self._go_down(str(error) or "it does not answer")
+            self._go_down((self._tls and self._tls.problem) or str(error) or "it does not answer")
             raise StoreDown from None
 
     def _go_down(self, problem: str) -> None:
         if not self._problem:
-            log.error("Redis is unavailable, so this replica goes on alone: %s", problem)
+            log.error("Redis is unavailable, so this process goes on alone: %s", problem)
         self._problem = problem
         if self.up:
             self.up, self.others = False, set()
@@ -318,8 +306,8 @@ class RedisStore:
             )
         sender, number, addressee, topic, event = msgspec.json.decode(plain)
         # A Redis that restarts from a snapshot would deliver a call a second time.
-        if number > self._received.get(sender, 0) and addressee in ("", self.replica):
-            self._received[sender] = number
+        if number > (self._received.get(sender) or 0) and addressee in ("", self.replica):
+            self._received.put(sender, number, math.inf)
             self.others.add(sender)
             try:
                 self._local.publish(topic, event)

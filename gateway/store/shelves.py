@@ -6,7 +6,7 @@ from gateway.store.interface import Store
 
 
 async def put_within(
-    store: Store, caps: Sequence[tuple[str, int]], key: str, value: bytes, seconds: float
+    store: Store, caps: Sequence[tuple[str, int]], key: str, value: bytes, seconds: float, renew: bool = False
 ) -> list[str]:
     """`caps` are shelves and their capacities, narrowest first. The last holds the value.
 
@@ -16,5 +16,6 @@ async def put_within(
     for position, (shelf, capacity) in enumerate(caps, 1):
         for old in evicted:
             await store.delete(shelf, old)
-        evicted += await store.put(shelf, key, value if position == len(caps) else b"", seconds, capacity)
+        holds = position == len(caps)
+        evicted += await store.put(shelf, key, value if holds else b"", seconds, capacity, renew and holds)
     return evicted

@@ -11,6 +11,7 @@ from gateway.base.sealing import Sealer
 from gateway.config.redis import RedisSettings
 from gateway.config.settings import Limits
 from gateway.config.units import Rate
+from gateway.front.sessions import Agreement, Sessions
 from gateway.pipeline.ownership import Ownership
 from gateway.protocol.errors import Failure, Refusal, missing_capability
 from gateway.store import redis
@@ -168,3 +169,21 @@ async def test_a_rate_is_the_same_in_redis_as_in_memory(replicas):
         ]
         assert shared.count(None) == alone.count(None)
         assert shared[-1].retry_after == pytest.approx(alone[-1].retry_after, abs=0.3)
+
+
+async def test_a_renewal_does_not_bring_back_a_session_that_has_just_ended(replicas):
+    def sessions_on(store):
+        runtime = SimpleNamespace(
+            store=store, sealer=Sealer([SECRET]), upstreams={}, limits_of=lambda tenant: Limits()
+        )
+        return Sessions(runtime)
+
+    for stores in ([replica.store for replica in replicas], [MemoryStore()] * 2):
+        first, second = map(sessions_on, stores)
+        await first.begin("id", CALL.caller, Agreement("2025-11-25", {}))
+        late = await second.find("id", CALL.caller)
+        await first.end(await first.find("id", CALL.caller))
+        await second.save(late)
+        for sessions in (first, second):
+            with pytest.raises(Refusal, match="Unknown session"):
+                await sessions.find("id", CALL.caller)

@@ -1,0 +1,80 @@
+"""A legacy session's GET stream, and its subscriptions to resources."""
+
+import asyncio
+import secrets
+
+from gateway.front.reply import Reply
+from gateway.front.sessions import Session, Sessions, rewatch
+from gateway.pipeline.pipeline import Pipeline
+from gateway.pipeline.request import Cancelled, Request
+from gateway.pipeline.runtime import Runtime
+from gateway.pipeline.subscriptions import Listener
+from gateway.protocol import messages
+from gateway.protocol.errors import (
+    INVALID_REQUEST,
+    Refusal,
+    RpcError,
+)
+from gateway.protocol.messages import Json, encode
+
+MAX_SUBSCRIPTIONS_SIZE = 64 * 2**10
+
+
+class SessionStreams:
+    def __init__(self, pipeline: Pipeline, sessions: Sessions) -> None:
+        self._pipeline = pipeline
+        self._sessions = sessions
+
+    async def serve(
+        self, session: Session, request: Request, headers: dict[bytes, bytes], reply: Reply
+    ) -> None:
+        if not reply.can_stream and b"accept" in headers:
+            raise Refusal("accept", "GET needs Accept: text/event-stream.", code=INVALID_REQUEST, status=406)
+
+        async def listen(runtime: Runtime, request: Request) -> Json:
+            if reply.connection.transport.is_closing():
+                raise Cancelled
+            with Listener(self._pipeline.subscriptions, request, messages.LIST_CHANGES.values()) as listener:
+                # The stream that this one replaces holds on to its subscriptions until they are taken over.
+                earlier, stream = session.listener, secrets.token_hex(8)
+                session.listener, session.stream = listener, stream
+                try:
+                    await asyncio.gather(*(rewatch(listener, uri) for uri in session.agreement.subscriptions))
+                    if earlier:
+                        earlier.close()
+                    if session.stream == stream:
+                        self._sessions.announce(session.id, stream=stream)
+                    await listener.serve(reply.keep_alive)
+                finally:
+                    if earlier:
+                        earlier.close()
+                    if session.stream == stream:
+                        session.stop_listening()
+            return {}
+
+        reply.can_stream = request.is_stream = True
+        request.notify, reply.connection.on_lost = reply.notify, request.cancel
+        reply.may_take_long()
+        try:
+            await self._pipeline.serve(request, listen)
+        except RpcError as error:
+            if not reply.status and not isinstance(error, Cancelled):
+                raise
+        await reply.finish(200)
+
+    async def subscribe(self, session: Session, runtime: Runtime, request: Request) -> Json:
+        if len(encode(session.agreement.subscriptions)) > MAX_SUBSCRIPTIONS_SIZE:
+            raise Refusal("subscriptions", "This session has too many subscriptions.")
+        listener = None
+        # A stream that opens or closes meanwhile takes the place of the listener that was asked.
+        while listener is None or listener is not session.listener:
+            listener = session.listener = session.listener or Listener(
+                self._pipeline.subscriptions, request, ()
+            )
+            await listener.watch_resource(request.params.get("uri"), request)
+        return await self._sessions.amend(session, subscribe=request.params["uri"])
+
+    async def unsubscribe(self, session: Session, runtime: Runtime, request: Request) -> Json:
+        uri = request.params.get("uri")
+        known = isinstance(uri, str) and uri in session.agreement.subscriptions
+        return await self._sessions.amend(session, unsubscribe=uri) if known else {}
