@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Protocol
 
@@ -138,15 +139,20 @@ class Backend:
         if wait > 1:
             raise backend_down(f"it has failed {failures} times in a row; the next try is in {wait:.0f} s")
         if len(self._all) >= self._capacity:
-            idle = [instance for instance in self._all if not instance.busy]
-            if not idle:
-                raise Failure("instances", "Every instance of the backend is busy. Try again later.")
-            self._stop(min(idle, key=lambda instance: instance.last_used), "evicted")
+            self._evict()
         instance = self._current[owner] = Instance(owner)
         self._all.add(instance)
         INSTANCES.labels(self.name).inc()
         instance.start(self._start(instance, call.then("", {}), wait))
         return instance
+
+    def _evict(self) -> None:
+        """From the tenant that has the most, so that one with many users pushes out its own."""
+        idle = [instance for instance in self._all if not instance.busy]
+        if not idle:
+            raise Failure("instances", "Every instance of the backend is busy. Try again later.")
+        held = Counter(instance.owner.tenant for instance in self._all)
+        self._stop(min(idle, key=lambda each: (-held[each.owner.tenant], each.last_used)), "evicted")
 
     async def _start(self, instance: Instance, call: Call, wait: float) -> Adapter | Failure:
         was_stateless = self.stateless
@@ -168,8 +174,8 @@ class Backend:
             failure = backend_down(
                 f"it refused to begin: {self._observer.redact(call.caller)(error.message)[:200]!r}"
             )
-        except MissingSecret:
-            failure = backend_down("a secret's file is gone")
+        except MissingSecret as missing:
+            failure = backend_down(str(missing))
         except TimeoutError:
             failure = backend_down(f"it did not start within {self.settings.start_timeout:g} s")
         else:

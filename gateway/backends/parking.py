@@ -37,7 +37,7 @@ class Conversation(Exchange, kw_only=True):
 
     @property
     def subject(self) -> str:
-        """One of the backend's own names, or else the method: a set of these stays small."""
+        """One of the backend's own names, or else the method: never a client's text."""
         call = self.call
         return call.params["name"] if call.method in ("tools/call", "prompts/get") else call.method
 

@@ -12,6 +12,7 @@ from gateway.protocol import errors, messages, questions
 from gateway.protocol.messages import Json, notification, object_at
 
 RECENT_SECONDS = 1
+MAX_SILENT = 1024
 
 
 class Unasked:
@@ -37,6 +38,8 @@ class Unasked:
         if conversation.questions:
             self.hand_over(conversation)
         elif self._asked_at < conversation.resumed_at and not conversation.asked:
+            if len(self._silent) >= MAX_SILENT:
+                self._silent.clear()
             self._silent.add(conversation.subject)
 
     def hand_over(self, conversation: Conversation) -> None:

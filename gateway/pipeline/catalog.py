@@ -19,6 +19,8 @@ from gateway.protocol.errors import Failure, RpcError
 log = logging.getLogger(__name__)
 
 MAX_CATALOGS = 20_000
+MAX_SIZE_IN_LISTS = 4
+"""All of one backend's cached lists together may be as large as this many of the largest."""
 STOPPED_FRESH_SECONDS = 3600
 """A child that is not running changes nothing, and costs a start to ask."""
 RETRY_SECONDS = 0.5
@@ -105,6 +107,7 @@ class Catalog:
             self._note_failure(entry, kind, error)
         finally:
             entry.read_at, entry.reading = time.monotonic(), None
+        self._make_room()
         # After a slow failure, lists do not wait for the next attempt.
         if not entry.failure or entry.read_at - began < 1:
             entry.awaited_since = 0
@@ -113,6 +116,16 @@ class Catalog:
             self._announce(Owner(request.caller.tenant, source.user), KINDS[kind].capability)
         if others := [each.reading for each in together if each.reading]:
             await asyncio.wait(others, timeout=0.25)
+
+    def _make_room(self) -> None:
+        """The lists that were read longest ago go, with room to spare so that this is seldom done."""
+        held, largest = self._reader.held, self._reader.max_size
+        if held.size > MAX_SIZE_IN_LISTS * largest:
+            tables = (*self._common.values(), *self._personal.values())
+            entries = [entry for table in tables for entry in table.values() if entry.listing]
+            for entry in sorted(entries, key=lambda entry: entry.read_at)[:-1]:
+                if held.size > (MAX_SIZE_IN_LISTS - 1) * largest:
+                    entry.listing = None
 
     def _note_failure(self, entry: Entry, kind: str, error: RpcError) -> None:
         if error.reason == "instances" and entry.listing:

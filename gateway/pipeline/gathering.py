@@ -55,7 +55,7 @@ async def gather(
         await asyncio.wait(reading, timeout=deadline - time.monotonic(), return_when=asyncio.FIRST_COMPLETED)
     request.record.backend_ms += round((time.monotonic() - began) * 1000, 1)
     for entry in entries.values():
-        entry.missed |= bool(entry.failure or entry.reading)
+        entry.missed |= bool(entry.failure or entry.reading or not entry.listing)
     return unconnected | {
         upstream: entry.listing for upstream, entry in entries.items() if entry.listing and not entry.failure
     }

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from gateway.base.cache import Cache
+from gateway.base.meter import Meter
 from gateway.protocol.messages import Json, encode, object_at, without
 from gateway.protocol.mirrors import Mirror, mirrors_of
 from gateway.protocol.names import MAX_URI_LENGTH, public_name
@@ -94,8 +95,9 @@ def _shared_schema(schema: object) -> Schema:
 class ItemMaker:
     """Equal definitions share one item, however many tenants' and users' lists hold them."""
 
-    def __init__(self, backend: str, prefix: str) -> None:
+    def __init__(self, backend: str, prefix: str, meter: Meter) -> None:
         self._backend = backend
+        self._meter = meter
         self._prefix = prefix
         self._made: WeakValueDictionary[tuple[str, bytes], Item] = WeakValueDictionary()
         self._withheld: Cache[tuple[str, bytes], bool] = Cache(MAX_REMEMBERED)
@@ -110,6 +112,7 @@ class ItemMaker:
                 if len(encoded) > MAX_ITEM_SIZE:
                     raise ValueError(f"it is larger than {MAX_ITEM_SIZE} bytes")
                 item = self._made[key] = Item(kind, definition, self._prefix)
+                self._meter.add(item, len(encoded))
             except ValueError as problem:
                 self._withheld.put(key, True, 3600)
                 name = str(definition.get(KINDS[kind].named_by))
@@ -124,4 +127,4 @@ def report_withheld(backend: str, name: str, reason: str, why: str) -> None:
     TOOLS_WITHHELD.labels(backend, reason).inc()
     if not _reported.get(key := (backend, name[:200], why[:500])):
         _reported.put(key, True, 60)
-        log.warning("backend %s: %r is withheld: %r", *key)
+        log.warning("backend %s: %r is withheld: %s", backend, key[1], repr(key[2])[1:-1])

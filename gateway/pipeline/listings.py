@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from gateway.backends.call import Owner
 from gateway.backends.transport import backend_down, bad_reply
+from gateway.base.meter import Meter
 from gateway.pipeline.items import KINDS, Item, ItemMaker, report_withheld
 from gateway.pipeline.request import Request
 from gateway.protocol.errors import METHOD_NOT_FOUND, RpcError
@@ -19,11 +20,13 @@ MAX_PAGES = 1000
 MAX_ITEMS = 20_000
 READ_SECONDS = 30
 FRESH_SECONDS = 300
+BYTES_PER_LISTED = 32
+"""What a list spends on an item that it shares with others."""
 
 Ask = Callable[[Request, Owner, str, Json], Awaitable[Json]]
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, weakref_slot=True)
 class Listing:
     items: dict[str, Item] = field(default_factory=dict)
     """By the name that clients see."""
@@ -37,13 +40,16 @@ class Listing:
 class ListReader:
     def __init__(self, backend: str, prefix: str, max_size: int, ask: Ask) -> None:
         self._backend = backend
-        self._maker = ItemMaker(backend, prefix)
-        self._max_size = max_size
+        self.held = Meter()
+        """The size of all that was read and is still kept."""
+        self._maker = ItemMaker(backend, prefix, self.held)
+        self.max_size = max_size
         self._ask = ask
 
     async def read(self, request: Request, kind: str, source: Owner) -> Listing:
         server = await self._ask(request, source, "server/discover", {})
-        listing = Listing(capabilities=server["capabilities"], instructions=server["instructions"])
+        listing = Listing({}, server["capabilities"], server["instructions"] if kind == SERVER else "")
+        self.held.add(listing, len(encode(listing.capabilities)) + len(listing.instructions))
         if kind == SERVER or KINDS[kind].capability not in listing.capabilities:
             return listing
         try:
@@ -55,6 +61,7 @@ class ListReader:
             if error.code != METHOD_NOT_FOUND:
                 raise
             return listing
+        self.held.add(listing, len(listing.items) * BYTES_PER_LISTED)
         announces = object_at(listing.capabilities, KINDS[kind].capability).get("listChanged")
         if type(hint) is int and hint > 0:
             listing.ttl_ms, listing.fresh_for = hint, min(hint, FRESH_SECONDS * 1000) / 1000
@@ -72,7 +79,7 @@ class ListReader:
             definitions, size = page.get(kind), size + len(encode(page))
             if not isinstance(definitions, list):
                 raise bad_reply(f"a list with no `{kind}` in it")
-            if size > self._max_size or len(listing.items) + len(definitions) > MAX_ITEMS:
+            if size > self.max_size or len(listing.items) + len(definitions) > MAX_ITEMS:
                 break
             rested = time.monotonic()
             for definition in definitions:
@@ -86,4 +93,4 @@ class ListReader:
             if not isinstance(page.get("nextCursor"), str) or not page["nextCursor"]:
                 return page.get("ttlMs")
             params = {"cursor": page["nextCursor"]}
-        raise bad_reply(f"a list of more than {MAX_PAGES} pages, {MAX_ITEMS} items or {self._max_size} bytes")
+        raise bad_reply(f"a list of more than {MAX_PAGES} pages, {MAX_ITEMS} items or {self.max_size} bytes")

@@ -67,3 +67,15 @@ async def test_a_replayed_round_cannot_get_around_a_rate(backend, start):
     again = retry(ASK, await client.rpc("tools/call", ASK))
     assert (await client.rpc("tools/call", again)).value == [[YES]]
     assert (await client.rpc("tools/call", again)).error["code"] == -32602
+
+
+@pytest.mark.parametrize("backend_era", ["modern", "legacy"])
+async def test_large_arguments_meet_their_rules_in_every_round(backend, start, era, backend_era):
+    server = await backend(backend_era)
+    policy = {"tools": {"ask": {"confirm": True, "arguments": {"wait": {"set": 0}}}}}
+    client = await (await start({"b": server}, {"b": policy})).client(era, capabilities=EVERYTHING)
+    client.answerer = lambda question: {"action": "accept", "content": {}}
+    rounds = [[FORM | {"padding": "x" * 20_000}]] * 2
+    assert len((await client.call("ask", {"wait": 60, "rounds": rounds})).value) == 2
+    sent = [entry["params"]["arguments"] for entry in server.seen("tools/call")]
+    assert sent == [{"wait": 0, "rounds": rounds}] * (3 if backend_era == "modern" else 1)

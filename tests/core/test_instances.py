@@ -243,3 +243,12 @@ async def test_users_never_share_the_session_of_a_backend_that_has_turned_legacy
         return len(sessions) == len(clients)
 
     await eventually(all_served)
+
+
+async def test_a_tenant_with_many_users_pushes_out_its_own_children(backend, start):
+    gateway = await start({"b": await backend(max_instances=3)})
+    quiet = await gateway.client(tenant="globex")
+    pid = await pid_of(quiet)
+    for number in range(4):
+        await pid_of(await gateway.client(user=f"user{number}"))
+    assert await pid_of(quiet) == pid

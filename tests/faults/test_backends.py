@@ -188,3 +188,16 @@ async def test_subscriptions_leave_room_for_calls_on_a_shared_instance(backend, 
         client = await gateway.client(user=f"user{user}")
         await client.listen(*(f"test://{user}/{number}" for number in range(1024)))
     assert (await (await gateway.client(tenant="globex")).call("echo")).value == {}
+
+
+async def test_many_users_large_lists_are_bounded_together(backend, start):
+    server = await backend("modern", "http", quirks={"churn": 30_000, "no_journal": True}, catalog="user")
+    gateway = await start({"b": server}, server={"message_size": "2MiB"})
+    clients = [await gateway.client(user=f"user{number}") for number in range(60)]
+    tools = await clients[0].names()
+    before = gateway.memory
+    for client in clients:
+        assert len((await client.rpc("resources/list")).result["resources"]) == 2
+    assert gateway.memory - before < 45
+    assert (await clients[0].call("echo")).value == {}
+    assert await clients[0].names() == tools

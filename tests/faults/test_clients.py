@@ -202,3 +202,14 @@ async def test_refused_requests_leave_no_buffers_on_open_or_closed_connections(b
         if closing:
             writer.transport.abort()
     assert gateway.memory - before < 15
+
+
+async def test_calls_that_wait_do_not_hold_their_parsed_arguments(backend, start, dial):
+    gateway = await start({"b": await backend(quirks={"no_journal": True})})
+    client = await gateway.client()
+    await client.call("echo")
+    before = gateway.memory
+    for _ in range(20):
+        await dial(gateway, whole(client, "sleep", seconds=60, mark=[[]] * 100_000))
+    await gateway.reaches("mcp_gateway_open_requests", 20)
+    assert gateway.memory - before < 60
