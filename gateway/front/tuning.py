@@ -20,6 +20,8 @@ def tune_process() -> None:
     # What start-up made lives on, and calls leave few cycles: neither is worth frequent searches.
     gc.freeze()
     gc.set_threshold(50_000)
+    # A reload or a child's start works in a thread, for which each step of a call would wait 5 ms.
+    sys.setswitchinterval(0.0005)
     # glibc would give each large buffer back at once. Faulting it in again is a third of a large call.
     with suppress(AttributeError):
         mallopt = ctypes.CDLL(None).mallopt
