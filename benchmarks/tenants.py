@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import uvloop
 
 from benchmarks.client import Client, OverLimit
-from benchmarks.load import CONNECTIONS, ROUNDS, connected, drive, percentiles
+from benchmarks.load import CONNECTIONS, connected, drive, percentiles
 from benchmarks.report import P99
 from benchmarks.rig import ROOMY, stdio_backend
 from benchmarks.run import Run
@@ -16,6 +16,8 @@ from benchmarks.work import MAXIMAL, large_argument, small_call
 from gateway.config.settings import Limits
 
 QUIET_RATE = 500
+ROUNDS = 20
+"""Short and interleaved against the host's moods, and enough that some of the largest bodies get through."""
 LEAD_SECONDS = 0.2
 """The flood begins this long before the quiet tenant's round, and ends this long after."""
 NICEST = 19
@@ -88,7 +90,7 @@ async def neighbours(run: Run) -> None:
 
         latencies: dict[str, list[float]] = {line: [] for line in ("alone", *_FLOODS)}
         await round_of_calls()
-        for _ in range(2 * ROUNDS):
+        for _ in range(ROUNDS):
             latencies["alone"] += await round_of_calls()
             for line, shape in _FLOODS.items():
                 await flooding(shape, 0)
@@ -97,6 +99,6 @@ async def neighbours(run: Run) -> None:
                 latencies[line] += await round_of_calls()
                 table.add(line, await running)
         for line, values in latencies.items():
-            table.add(line, percentiles(values))
+            table.add(line, percentiles(values) | {"slowest ms": max(values) * 1000})
         for line in _FLOODS:
             table.ratio(line, "alone", "at most", 2, P99)
