@@ -86,12 +86,12 @@ class Output:
             next_page=pages.invitation if pages else None,
         )
         request.record.truncated = bounded.cut
-        if method == request.method:
-            request.encoded_result = bounded.encoded
         if pages and bounded.rest and target.item:
             await pages.keep(
                 self._runtime, self._request, target.item.public, bounded.rest, self.limit, untrusted
             )
+        if method == request.method:  # Last: it would be sent in place of any failure that followed.
+            request.encoded_result = bounded.encoded
         return bounded.result
 
     def whole(self, value: Json) -> Json:

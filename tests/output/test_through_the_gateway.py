@@ -193,3 +193,10 @@ async def test_an_untrusted_error_is_framed_within_its_bound(backend, start):
             error = (await client.call("fail", {"error": {"code": 1, "message": message}})).error
             assert re.fullmatch(r'<(untrusted-\w+) source="web">.*</\1>', error["message"], re.S)
             assert message[:16] in error["message"] and len(encode(error)) <= 2048
+
+
+async def test_a_result_whose_pages_cannot_be_kept_offers_no_cursor(backend, start):
+    policy = {"tools": {"big": {"overflow": "page", "output_size": "130KiB"}}}
+    gateway = await start({"b": await backend()}, {"b": policy}, server={"message_size": "40MiB"})
+    for client in await clients(gateway):
+        assert "too large to keep in pages" in (await client.call("big", {"size": 34 * 2**20})).failure
