@@ -193,7 +193,7 @@ class Peer:
         if self.failure is None:
             self.failure = failure
             for request_id in list(self.open):
-                self.failed(request_id, Failure(failure.reason, failure.message, detail=failure.detail))
+                self.failed(request_id, failure.as_failure())
             self.on_closed(failure)
 
     async def close(self) -> None:

@@ -36,10 +36,15 @@ class Entry:
     changed: bool = False
     volatile: bool = False
     """Changed by an instance in use, so the change ends with that instance."""
-    reading: asyncio.Task[None] | None = None
+    reading: asyncio.Task[Listing | None] | None = None
     awaited_since: float = 0
     missed: bool = False
     """A client has been sent a list without this part."""
+
+    def holder(self) -> Callable[[], Listing | None]:
+        """Gives the latest list after a wait, during which it may have had to make room."""
+        known, reading = self.listing, self.reading
+        return lambda: self.listing or (reading.result() if reading and reading.done() else None) or known
 
 
 class Catalog:
@@ -95,7 +100,7 @@ class Catalog:
 
     async def _update(
         self, entry: Entry, request: Request, kind: str, source: Owner, together: list[Entry]
-    ) -> None:
+    ) -> Listing | None:
         began = time.monotonic()
         try:
             for _ in range(3):
@@ -105,8 +110,10 @@ class Catalog:
                     break
         except RpcError as error:
             self._note_failure(entry, kind, error)
+            error.let_go()
         finally:
             entry.read_at, entry.reading = time.monotonic(), None
+        listing = entry.listing
         self._make_room()
         # After a slow failure, lists do not wait for the next attempt.
         if not entry.failure or entry.read_at - began < 1:
@@ -116,6 +123,7 @@ class Catalog:
             self._announce(Owner(request.caller.tenant, source.user), KINDS[kind].capability)
         if others := [each.reading for each in together if each.reading]:
             await asyncio.wait(others, timeout=0.25)
+        return listing
 
     def _make_room(self) -> None:
         """The lists that were read longest ago go, with room to spare so that this is seldom done."""
@@ -137,7 +145,7 @@ class Catalog:
             log.warning(
                 "backend %s: no %s list: %s", self._backend.name, kind, failure.detail or failure.message
             )
-        entry.failure = failure
+        entry.failure = failure.as_failure()
 
     def changed(self, owner: Owner, change: str) -> list[str]:
         """Takes note of what an instance reports. Returns the lists of which clients should be told."""

@@ -43,22 +43,27 @@ async def gather(
         for upstream in upstreams
         if upstream not in unconnected
     }
+    holders = {upstream: entry.holder() for upstream, entry in entries.items()}
+
+    def answered() -> dict[Upstream, Listing]:
+        latest = ((upstream, holders[upstream]()) for upstream, entry in entries.items() if not entry.failure)
+        return {upstream: listing for upstream, listing in latest if listing}
+
     began = time.monotonic()
     reading = {entry.reading: entry for entry in entries.values() if entry.reading}
     while reading := {task: entry for task, entry in reading.items() if not task.done()}:
         deadline = began + longest
-        if any(entry.listing and not entry.failure for entry in entries.values()):
+        if answered():
             latest = max(entry.awaited_since for entry in reading.values()) or began
             deadline = min(deadline, latest + runtime.settings.server.list_timeout)
         if deadline <= time.monotonic():
             break
         await asyncio.wait(reading, timeout=deadline - time.monotonic(), return_when=asyncio.FIRST_COMPLETED)
     request.record.backend_ms += round((time.monotonic() - began) * 1000, 1)
-    for entry in entries.values():
-        entry.missed |= bool(entry.failure or entry.reading or not entry.listing)
-    return unconnected | {
-        upstream: entry.listing for upstream, entry in entries.items() if entry.listing and not entry.failure
-    }
+    listings = answered()
+    for upstream, entry in entries.items():
+        entry.missed |= bool(entry.reading) or upstream not in listings
+    return unconnected | listings
 
 
 def cacheable(result: Json, ttl_ms: int) -> Json:

@@ -95,7 +95,7 @@ class Pipeline:
         if request.held:
             self.runtime.store.release(request.held)
         if request.error:
-            request.let_go()
+            request.error.let_go()
         record.duration_ms = int((time.monotonic() - request.started) * 1e6) / 1000
         record.backend_ms = int(record.backend_ms * 1000) / 1000
         record.decision = record.decision or "allow"

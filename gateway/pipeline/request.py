@@ -54,7 +54,7 @@ class Request(msgspec.Struct, eq=False):
     """Sends a call to its backend within a span."""
     encoded_result: bytes = b""
     """The shaped result, if it was encoded to be measured."""
-    error: BaseException | None = None
+    error: RpcError | None = None
     tool_label: str = ""
     waited_ms: float = 0
     """For the user, or for a stream's next event."""
@@ -79,11 +79,6 @@ class Request(msgspec.Struct, eq=False):
         record.outcome, record.detail = error.reason, error.detail[:1000]
         if isinstance(error, Refusal) or error.reason in _DENIALS:
             record.decision = "deny"
-
-    def let_go(self) -> None:
-        """A traceback's frames hold whole messages in a cycle, for as long as the collector stays away."""
-        while self.error:
-            self.error.__traceback__, self.error = None, self.error.__context__
 
 
 class Cancelled(RpcError):

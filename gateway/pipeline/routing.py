@@ -38,11 +38,14 @@ async def listing_of(
     entry = upstream.catalog.refresh(
         request, kind, upstream.backend.owner_of(request.caller, request.session)
     )
+    latest = entry.holder()
     if entry.reading:
         await asyncio.wait([entry.reading], timeout=patience)
-    if entry.listing is None:
-        raise entry.failure or Failure("backend_down", "The backend is still starting. Try again shortly.")
-    return entry.listing
+    if listing := latest():
+        return listing
+    if entry.failure:
+        raise entry.failure.as_failure()
+    raise Failure("backend_down", "The backend is still starting. Try again shortly.")
 
 
 def is_pinned(runtime: Runtime, upstream: Upstream, item: Item) -> bool:

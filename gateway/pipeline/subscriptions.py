@@ -169,24 +169,23 @@ class Listener:
 
     async def watch_task(self, sealed_id: str) -> None:
         target, own_id = await route_task(self._runtime, self.request, sealed_id)
-        latest: list[tuple[Json, Call]] = []
+        updates: list[tuple[Json, Call]] = []
+        """The one being reported, and the next. Each is whole, so a newer one replaces that."""
 
         def deliver(message: Json, call: Call) -> None:
             if message["method"] == "notifications/tasks" and message["params"].get("taskId") == own_id:
-                if not latest:
+                if not updates:
                     spawn(report())
-                latest[:] = [(message["params"], call)]  # Each update is whole, so it replaces a waiting one.
+                updates[1:] = [(message["params"], call)]
 
         async def report() -> None:
-            task, call = latest.pop()
-            with suppress(RpcError):
-                output = Output(
-                    self._runtime,
-                    self.request,
-                    (await route_task(self._runtime, self.request, sealed_id))[0],
-                    call,
-                )
-                self.send(notification("notifications/tasks", await task_status(output, task, sealed_id)))
+            while updates:
+                task, call = updates[0]
+                with suppress(RpcError):
+                    allowed, _ = await route_task(self._runtime, self.request, sealed_id)
+                    output = Output(self._runtime, self.request, allowed, call)
+                    self.send(notification("notifications/tasks", await task_status(output, task, sealed_id)))
+                del updates[0]
 
         await self._watch(
             sealed_id, Watcher(self.request, Topic(target.upstream.name, "taskIds", own_id), deliver)
@@ -208,7 +207,7 @@ class Listener:
             self.unwatch(name)
             reason = attempt.result() if attempt.done() else None
             raise (
-                reason
+                reason.as_failure()
                 if isinstance(reason, Failure)
                 else Failure("not_subscribed", "The backend did not accept the subscription.")
             )

@@ -40,6 +40,16 @@ class RpcError(Exception):
             error["data"] = self.data
         return error
 
+    def as_failure(self) -> "Failure":
+        """A new one. An error that is kept must never be raised: its traceback would hold whole messages."""
+        return Failure(self.reason, self.message, code=self.code, detail=self.detail)
+
+    def let_go(self) -> None:
+        """A traceback's frames hold whole messages in a cycle, for as long as the collector stays away."""
+        error: BaseException | None = self
+        while error:
+            error.__traceback__, error = None, error.__context__
+
 
 class Refusal(RpcError):
     """The gateway turns a request away."""
@@ -60,10 +70,6 @@ class Refusal(RpcError):
         self.status = status
         self.headers = headers or {}
         self.detail = detail
-
-    def as_failure(self) -> "Failure":
-        """For a refusal that concerns one backend or tool, and not the request as a whole."""
-        return Failure(self.reason, self.message, code=self.code, detail=self.detail)
 
 
 class Failure(RpcError):

@@ -8,7 +8,7 @@ import pytest
 
 from tests.core.test_pairings import FORM
 from tests.core.test_sessions import LONG
-from tests.support.clients import EVERYTHING
+from tests.support.clients import EVERYTHING, META
 from tests.support.waiting import eventually
 
 MEBIBYTE = "x" * 2**20
@@ -201,3 +201,62 @@ async def test_many_users_large_lists_are_bounded_together(backend, start):
     assert gateway.memory - before < 45
     assert (await clients[0].call("echo")).value == {}
     assert await clients[0].names() == tools
+
+
+async def test_lists_that_fail_keep_neither_their_pages_nor_the_request(backend, start):
+    quirks = {"churn": 30_000, "resources": ["a", "b", "c"], "page_size": 1, "no_journal": True}
+    server = await backend("modern", "http", quirks=quirks, catalog="user")
+    gateway = await start({"b": server}, server={"message_size": "2MiB"})
+    clients = [await gateway.client(user=f"user{number}") for number in range(40)]
+    await clients[0].names()
+    before = gateway.memory
+    for client in clients:
+        assert "No backend" in (await client.rpc("resources/list", {"x": MEBIBYTE * 2})).error["message"]
+    assert gateway.memory - before < 45
+
+
+async def test_calls_that_meet_a_failed_list_are_not_kept_with_it(backend, start):
+    raw = {"tools/list": {"status": 500, "body": ""}}
+    server = await backend("modern", "http", quirks={"raw": raw}, catalog="user")
+    gateway = await start({"b": server}, {"b": {"tools": {"echo": "allow"}}})
+    clients = [await gateway.client(user=f"user{number}") for number in range(40)]
+    assert (await clients[0].call("echo")).failure
+    before = gateway.memory
+    for client in clients:
+        assert "Unknown tool" in (await client.call("denied", {"x": MEBIBYTE * 3})).error["message"]
+    assert gateway.memory - before < 45
+
+
+async def test_task_updates_do_not_pile_up_while_a_list_is_read(backend, start):
+    extension = {"extensions": {META + "tasks": {}}}
+    server = await backend("modern", quirks={"capabilities": extension})
+    gateway = await start({"b": server})
+    client = await gateway.client(capabilities=extension)
+    task = (await client.call("begin_task", {"status": {"status": "working"}})).result["taskId"]
+    stream = await client.begin("subscriptions/listen", {"notifications": {"taskIds": [task]}})
+    await eventually(lambda: stream.messages)
+    tag = {META + "subscriptionId": server.seen("subscriptions/listen")[-1]["id"]}
+
+    def update(**fields):
+        params = {"taskId": "task0", "_meta": tag, **fields}
+        return {"jsonrpc": "2.0", "method": "notifications/tasks", "params": params}
+
+    before = gateway.memory
+    # The child answers no list for as long as it floods. `junk` is not relayed.
+    changed = {"jsonrpc": "2.0", "method": "notifications/tools/list_changed"}
+    large = update(status="working", error={"code": 1, "message": "", "junk": MEBIBYTE})
+    assert (await client.call("emit", {"messages": [changed, large], "times": 100})).text == "emitted"
+    await client.call("emit", {"messages": [update(status="cancelled")]})
+    await eventually(lambda: stream.messages[-1]["params"].get("status") == "cancelled")
+    assert gateway.memory - before < 40
+
+
+async def test_a_list_that_makes_room_still_reaches_those_who_waited_for_it(backend, start):
+    large = await backend("modern", "http", quirks={"churn": 1000, "no_journal": True}, catalog="user")
+    slow = await backend("modern", "http", quirks={"hang_on": ["resources/list"]}, prefix="slow_")
+    policies = {"slow": {"resources": {"slow:*": "allow"}}}
+    server = {"message_size": "100KiB", "list_timeout": "3s"}
+    gateway = await start({"large": large, "slow": slow}, policies, server=server, limits={"timeout": "6s"})
+    clients = [await gateway.client(user=f"user{number}") for number in range(20)]
+    for names in await asyncio.gather(*(client.names("resources") for client in clients)):
+        assert names == ["test://public", "test://secret"]

@@ -249,7 +249,8 @@ async def serve(method, call):
         case "prompts/list":
             return listed("prompts", [{"name": "greet"}, {"name": "hidden"}], params)
         case "resources/list" if "churn" in QUIRKS:
-            return {"resources": [each | {"title": uuid.uuid4().hex * QUIRKS["churn"]} for each in resources]}
+            changed = [each | {"title": uuid.uuid4().hex * QUIRKS["churn"]} for each in resources]
+            return listed("resources", changed, params)
         case "resources/list":
             return listed("resources", resources, params)
         case "resources/templates/list":
