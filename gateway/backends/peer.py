@@ -16,6 +16,8 @@ MAX_OPEN = 16_384
 """Requests and subscriptions on one instance."""
 MAX_OPEN_TO_SUBSCRIBE = 8192
 """Subscriptions last, so a few users' could otherwise leave no room for anyone's calls."""
+MAX_ID_LENGTH = 1024
+"""Of a backend's own request. Its answer holds it, and may wait for a backend that does not read."""
 HOUSEKEEPING_SECONDS = 5
 
 
@@ -145,6 +147,8 @@ class Peer:
     def _unasked(self, message: Json, during: Exchange | None) -> None:
         method, params = message["method"], object_at(message, "params")
         if is_id(message.get("id")):
+            if len(str(message["id"])) > MAX_ID_LENGTH:
+                return
             if method == "ping":
                 self.transport.tell({"jsonrpc": "2.0", "id": message["id"], "result": {}})
             elif self.listener:

@@ -5,9 +5,9 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeAlias
 
 from gateway.front.connection import Connection
-from gateway.front.shares import Shares
+from gateway.front.shares import LARGE, Shares
 from gateway.pipeline.limits import over_limit
-from gateway.pipeline.request import LARGE, Request
+from gateway.pipeline.request import Request
 from gateway.protocol.errors import INVALID_REQUEST, PARSE_ERROR, Refusal, malformed
 from gateway.protocol.messages import decode
 
@@ -48,8 +48,9 @@ class Bodies:
             connection.flow.resume_reading()  # Or a disconnect would go unnoticed.
         if len(body) != declared:
             _check_size(len(body), request)
+        request.is_large = len(body) > LARGE
         try:
-            return self._shares.decode(request, body) if len(body) > LARGE else decode(body)
+            return self._shares.decode(request, body) if request.is_large else decode(body)
         except ValueError as error:
             raise malformed(f"The body is not acceptable JSON: {error}", PARSE_ERROR) from None
 

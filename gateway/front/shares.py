@@ -5,9 +5,10 @@ from typing import Any
 
 from gateway.base.cache import Cache
 from gateway.pipeline.limits import over_limit
-from gateway.pipeline.request import LARGE, Request
+from gateway.pipeline.request import Request
 from gateway.protocol.messages import decode
 
+LARGE = 32 * 2**10
 NOTICEABLE_SECONDS = 0.0005
 BURST_SECONDS = 0.5
 COMPANY_SECONDS = 5

@@ -10,7 +10,7 @@ from gateway.base.timers import timers
 from gateway.pipeline import limits
 from gateway.pipeline.output import Output, signed
 from gateway.pipeline.params import checked_params, pack_arguments
-from gateway.pipeline.request import LARGE, Request
+from gateway.pipeline.request import Request
 from gateway.pipeline.rounds import State, confirm, open_state, seal_state
 from gateway.pipeline.routing import Target, route_name, route_uri
 from gateway.pipeline.runtime import Runtime
@@ -68,7 +68,7 @@ async def send(
         if target.item and target.item.mirrors
         else None
     )
-    if request.record.request_bytes > LARGE:
+    if request.is_large and target.item:
         pack_arguments(request, params)
     held = limits.targets_demand(target, request, first_round=not state.rounds)
     if held and (exceeded := await runtime.store.take(held)):

@@ -44,7 +44,12 @@ class Entry:
     def holder(self) -> Callable[[], Listing | None]:
         """Gives the latest list after a wait, during which it may have had to make room."""
         known, reading = self.listing, self.reading
-        return lambda: self.listing or (reading.result() if reading and reading.done() else None) or known
+
+        def latest() -> Listing | None:
+            read = reading and reading.done() and not (reading.cancelled() or reading.exception())
+            return self.listing or (reading.result() if reading and read else None) or known
+
+        return latest
 
 
 class Catalog:

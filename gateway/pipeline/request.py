@@ -15,8 +15,6 @@ from gateway.protocol.mirrors import Mirror
 from gateway.store.interface import Demand
 from gateway.telemetry.record import Record
 
-LARGE = 32 * 2**10
-"""Bytes of a body."""
 NOBODY = Principal(tenant="", user="")
 
 
@@ -43,6 +41,7 @@ class Request(msgspec.Struct, eq=False):
     """Told the key of a question whose answer the backend no longer wants."""
 
     is_stream: bool = False
+    is_large: bool = False
     task: asyncio.Task[Any] | None = None
     interruption: RpcError | None = None
     held: Demand | None = None

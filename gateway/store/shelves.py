@@ -18,4 +18,6 @@ async def put_within(
             await store.delete(shelf, old)
         holds = position == len(caps)
         evicted += await store.put(shelf, key, value if holds else b"", seconds, capacity, renew and holds)
+    for shelf, _ in caps[:-1] if key in evicted else ():  # There was nothing to renew.
+        await store.delete(shelf, key)
     return evicted

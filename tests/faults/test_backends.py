@@ -260,3 +260,11 @@ async def test_a_list_that_makes_room_still_reaches_those_who_waited_for_it(back
     clients = [await gateway.client(user=f"user{number}") for number in range(20)]
     for names in await asyncio.gather(*(client.names("resources") for client in clients)):
         assert names == ["test://public", "test://secret"]
+
+
+async def test_a_request_with_a_huge_id_is_not_answered(backend, start):
+    server = await backend("legacy", "http")
+    client = await (await start({"b": server})).client()
+    pings = [{"jsonrpc": "2.0", "id": id, "method": "ping"} for id in ("x" * 1025, "usual")]
+    assert (await client.call("emit", {"messages": pings})).text == "emitted"
+    assert [answer["id"] for answer in await eventually(lambda: server.seen(None))] == ["usual"]

@@ -184,6 +184,7 @@ async def test_a_renewal_does_not_bring_back_a_session_that_has_just_ended(repli
         late = await second.find("id", CALL.caller)
         await first.end(await first.find("id", CALL.caller))
         await second.save(late)
+        assert await stores[0].get(f"sessions/user/{CALL.caller.key}", "id") is None
         for sessions in (first, second):
             with pytest.raises(Refusal, match="Unknown session"):
                 await sessions.find("id", CALL.caller)
