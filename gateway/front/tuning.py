@@ -17,9 +17,9 @@ def tune_process() -> None:
     with suppress(ValueError, OSError):
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 2**18), most))
-    # What start-up made lives on, and calls leave few cycles: neither is worth frequent searches.
+    # What start-up made lives on, and `tidy` collects cycles. A search must not fall within a large message.
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.set_threshold(500_000)
     # A reload or a child's start works in a thread, for which each step of a call would wait 5 ms.
     sys.setswitchinterval(0.0005)
     # glibc would give each large buffer back at once. Faulting it in again is a third of a large call.
