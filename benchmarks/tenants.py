@@ -17,7 +17,7 @@ from gateway.config.settings import Limits
 
 QUIET_RATE = 500
 ROUNDS = 20
-"""Short and interleaved against the host's moods, and enough that some of the largest bodies get through."""
+"""Short and interleaved against the host's moods, and enough for a rare stall to show."""
 LEAD_SECONDS = 0.2
 """The flood begins this long before the quiet tenant's round, and ends this long after."""
 NICEST = 19
@@ -79,10 +79,14 @@ async def neighbours(run: Run) -> None:
         }
         gateway = await rig.serve(rig.configure(backends, limits={}, tenants={"acme": {"limits": ROOMY}}))
         quiet = await gateway.contender("modern", lambda client: small_call(client, "quiet_echo"))
-        tokens = [gateway.token(f"user{number}", "globex") for number in range(CONNECTIONS)]
+        # A tenant for each flood, so that none is refused for another's excess.
+        tokens = {
+            shape: [gateway.token(f"user{number}", f"noisy-{shape}") for number in range(CONNECTIONS)]
+            for shape in _FLOODS.values()
+        }
 
         def flooding(shape: str, seconds: float) -> asyncio.Future[dict[str, float]]:
-            return loop.run_in_executor(pool, flood, gateway.port, tokens, shape, seconds)
+            return loop.run_in_executor(pool, flood, gateway.port, tokens[shape], shape, seconds)
 
         async def round_of_calls() -> list[float]:
             async with connected(quiet.clients):
