@@ -66,10 +66,8 @@ def _files(settings: Settings, policies: Policies) -> Iterator[Finding]:
         else:
             hint = nearest(name, written) if written else ""
             yield Finding("error", str(path), f"is not in force: the config has no backend {name!r}{hint}")
-    for key, section in {
-        "redis": settings.redis,
-        **{f"backends.{n}": b for n, b in settings.backends.items()},
-    }.items():
+    sections = {f"backends.{name}": backend for name, backend in settings.backends.items()}
+    for key, section in {"redis": settings.redis, **sections}.items():
         if (tls := getattr(section, "tls", None)) and tls.problem:
             yield Finding("warning", str(settings.file), f"{key}.tls: {tls.problem}")
     for name in settings.backends:

@@ -10,11 +10,7 @@ from gateway.pipeline.request import Cancelled, Request
 from gateway.pipeline.runtime import Runtime
 from gateway.pipeline.subscriptions import Listener
 from gateway.protocol import messages
-from gateway.protocol.errors import (
-    INVALID_REQUEST,
-    Refusal,
-    RpcError,
-)
+from gateway.protocol.errors import INVALID_REQUEST, Refusal, RpcError
 from gateway.protocol.messages import Json, encode
 
 MAX_SUBSCRIPTIONS_SIZE = 64 * 2**10

@@ -1,6 +1,7 @@
 """Keeps one tenant's large bodies from taking the process's time from the others."""
 
 import time
+from dataclasses import dataclass
 from typing import Any
 
 from gateway.base.cache import Cache
@@ -15,13 +16,20 @@ COMPANY_SECONDS = 5
 WORK_PER_PARSE = 3
 """Checking, encoding and freeing a message take about twice as long as parsing it."""
 DISCARD_SECONDS_PER_BYTE = 0.001 / 2**20
-MAX_DISCARD_WAIT = 10
-"""Refused bodies no longer add to a wait of this many seconds."""
+MAX_PENALTY = 3
+"""Refusals add at most this many times what the last admitted body cost, so that retries always end."""
+
+
+@dataclass(slots=True)
+class _Debt:
+    repaid_at: float
+    penalty_left: float
+    """Seconds."""
 
 
 class Shares:
     def __init__(self) -> None:
-        self._repaid_at: Cache[str, float] = Cache(20_000)
+        self._debts: Cache[str, _Debt] = Cache(20_000)
         self._last_tenant = ""
         self._company_until = 0.0
 
@@ -33,11 +41,14 @@ class Shares:
             self._last_tenant = tenant
         if size <= LARGE or request.started > self._company_until or request.limits.large_request_share >= 1:
             return 0
-        share = request.limits.large_request_share
-        wait = (self._repaid_at.get(tenant) or 0) - time.monotonic() - BURST_SECONDS / share
-        if 0 < wait < MAX_DISCARD_WAIT:  # Refusing takes time too, so a flood gets none of its bodies in.
-            wait += self._charge(request, size * DISCARD_SECONDS_PER_BYTE)
-        return max(wait, 0)
+        debt, share = self._debts.get(tenant), request.limits.large_request_share
+        if debt is None or (wait := debt.repaid_at - time.monotonic() - BURST_SECONDS / share) <= 0:
+            return 0
+        # Discarding a body takes time too, so a flood gets fewer of them in.
+        penalty = min(size * DISCARD_SECONDS_PER_BYTE / share, debt.penalty_left)
+        debt.repaid_at += penalty
+        debt.penalty_left -= penalty
+        return wait + penalty
 
     def decode(self, request: Request, body: bytes | bytearray) -> Any:
         # Asked again: others of the tenant's bodies may have been parsed while this one arrived.
@@ -49,12 +60,9 @@ class Shares:
         finally:
             cost = (time.thread_time() - began) * WORK_PER_PARSE
             if cost > NOTICEABLE_SECONDS and request.started < self._company_until:
-                self._charge(request, cost)
+                self._charge(request.caller.tenant, cost / request.limits.large_request_share)
 
-    def _charge(self, request: Request, cost: float) -> float:
-        """Returns the seconds that it takes to repay."""
-        tenant, now = request.caller.tenant, time.monotonic()
-        seconds = cost / request.limits.large_request_share
-        repaid_at = (self._repaid_at.get(tenant) or now) + seconds
-        self._repaid_at.put(tenant, repaid_at, repaid_at - now)
-        return seconds
+    def _charge(self, tenant: str, seconds: float) -> None:
+        earlier, now = self._debts.get(tenant), time.monotonic()
+        debt = _Debt(max(earlier.repaid_at if earlier else 0, now) + seconds, seconds * MAX_PENALTY)
+        self._debts.put(tenant, debt, debt.repaid_at + debt.penalty_left - now)

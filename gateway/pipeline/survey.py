@@ -56,7 +56,7 @@ async def survey(settings: Settings, caller: Principal) -> dict[str, Survey | Rp
             return Failure("no_secret", "", detail=f"{missing}. {_AS_USER} who has this secret")
         except RpcError as error:
             if error.reason == "not_connected":
-                error.detail += f". {_AS_USER} who has, which takes a policy that allows a tool"
+                error.detail += f". {_AS_USER} who has connected; for that, its policy must allow a tool"
             return error
         finally:
             await upstream.backend.close()

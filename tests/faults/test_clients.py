@@ -219,15 +219,14 @@ async def test_calls_that_wait_do_not_hold_their_parsed_arguments(backend, start
 async def test_refused_bodies_put_off_the_next_up_to_a_bound(backend, start, dial):
     gateway = await start({"b": await backend(quirks={"no_journal": True})})
     heavy, light = [await gateway.client(tenant=name) for name in ("heavy", "light")]
-    message = heavy.message("tools/call", {"name": "absent", "arguments": {"rows": [[1]] * 50_000}})
+    message = heavy.message("tools/call", {"name": "absent", "arguments": {"rows": [[1]] * 100_000}})
     body, headers = json.dumps(message).encode(), heavy.headers_for(message)
-    for _ in range(2000):
+    while (answer := await heavy.send(body, headers)).status != 429:
         await light.call("echo")
-        if (await heavy.send(body, headers)).status == 429:
-            break
-    for _ in range(60):
+    waits = [int(answer.headers["Retry-After"])]
+    for _ in range(200):
         await light.call("echo")
         reader, writer = await dial(gateway, head(heavy, message, 4 * 2**20))
-        wait = int(re.search(rb"Retry-After: (\d+)", await reader.readuntil(b"\r\n\r\n"))[1])
+        waits.append(int(re.search(rb"Retry-After: (\d+)", await reader.readuntil(b"\r\n\r\n"))[1]))
         writer.transport.abort()
-    assert 10 <= wait < 30
+    assert max(waits) > waits[0] and waits[-1] <= waits[-50]
