@@ -118,6 +118,11 @@ class BackendSettings(Section, frozen=True, kw_only=True):
         folders = () if self.sandbox == "off" else (*self.sandbox.read, *self.sandbox.write)
         return frozenset().union(*(template.names for template in (*self.templates, *folders)))
 
+    def require_secrets(self, caller: Principal) -> None:
+        """Raises MissingSecret if a `${file:...}` has no file for this caller."""
+        for template in self.templates:
+            template.pieces(caller)
+
     def prefix_as(self, name: str) -> str:
         return default_prefix(name) if self.prefix is None else self.prefix
 

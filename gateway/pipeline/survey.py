@@ -48,8 +48,7 @@ async def survey(settings: Settings, caller: Principal) -> dict[str, Survey | Rp
         upstream = Upstream(name, settings, store, broker, parking)
         upstream.accounts = accounts if isinstance(upstream.settings.auth, OAuth) else None
         try:
-            for template in upstream.settings.templates:
-                template.pieces(caller)
+            upstream.settings.require_secrets(caller)
             server = await listing_of(upstream, request, SERVER)
             listings = [await listing_of(upstream, request, kind) for kind in KINDS]
         except MissingSecret as missing:

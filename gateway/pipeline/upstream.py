@@ -52,8 +52,8 @@ class Upstream:
     def serves(self, caller: Principal) -> bool:
         """Whoever lacks a secret's file does not see the backend."""
         try:
-            for template in self.settings.templates if self._has_files else ():
-                template.pieces(caller)
+            if self._has_files:
+                self.settings.require_secrets(caller)
         except MissingSecret:
             return False
         return True
