@@ -51,8 +51,8 @@ class Pipeline:
         finally:
             control.task = None
             self.open_requests.discard(request)
-        if control.abandonment:
-            spawn(_send_quietly(control.abandonment))
+        if control.cleanup_call:
+            spawn(_send_quietly(control.cleanup_call))
         if isinstance(error, Failure) and request.method == "tools/call":
             return tool_error(error.message)
         raise error

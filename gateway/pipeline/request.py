@@ -81,7 +81,7 @@ class RequestControl(msgspec.Struct, eq=False):
     interruption: RpcError | None = None
     running: BackendCall | None = None
     """The call that is on its way to a backend, or running there. `Sender` sets it."""
-    abandonment: BackendCall | None = None
+    cleanup_call: BackendCall | None = None
     """While a backend waits for the user's answer, the call that stops it if this request fails."""
     approval_awaited: str = ""
     """The fingerprint of the call, once it has waited in the approval queue. `Approve` sets it."""

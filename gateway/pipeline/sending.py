@@ -77,7 +77,7 @@ class Sender:
             # Only a call with a progress token, which is in `_meta`, gets progress.
             call.notify = deadline.renewing(notify) if "_meta" in params else notify
             request.audit.begin_call()
-            control.abandonment, control.running = None, BackendCall(target.backend, call)
+            control.cleanup_call, control.running = None, BackendCall(target.backend, call)
             try:
                 transmission = self._transmit(request, target, call)
                 result = await (delivery.answer(transmission) if delivery else transmission)
@@ -92,7 +92,9 @@ class Sender:
             request.audit.record.backend_ms += seconds * 1000
         if output.is_checked:
             if isinstance(state := result.get("requestState"), str):  # The backend waits for an answer.
-                control.abandonment = BackendCall(target.backend, call.then(ABANDON, {"requestState": state}))
+                control.cleanup_call = BackendCall(
+                    target.backend, call.then(ABANDON, {"requestState": state})
+                )
             await check_result(self._checks, request, target, output, result)
         return BackendAnswer(result, output, call, seconds)
 

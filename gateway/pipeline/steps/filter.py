@@ -46,8 +46,8 @@ class Filter(Step):
         ):
             raise bad_reply("a requestState that is no text, or too long for a client to send back")
         if backend_state:
-            abandonment = answer.call.then(ABANDON, {"requestState": backend_state})
-            request.control.abandonment = BackendCall(target.backend, abandonment)
+            abandon = answer.call.then(ABANDON, {"requestState": backend_state})
+            request.control.cleanup_call = BackendCall(target.backend, abandon)
         questions = answer.output.questions(result.pop("inputRequests", None) or {})
         only_urls = questions and all(each["params"].get("mode") == "url" for each in questions.values())
         if ENDED in result and not only_urls:

@@ -29,11 +29,11 @@ async def abandon_waiting_call(states: RequestStates, call: LiveCall, error: Rpc
     """
     request = call.request
     target = error.target if isinstance(error, NotVisible) else getattr(call, "target", None)
-    if error.status != 200 or target is None or request.control.abandonment:
+    if error.status != 200 or target is None or request.control.cleanup_call:
         return
     with suppress(RpcError):
         state = await states.open(request, target) if call.state is FIRST_ROUND else call.state
         if state.backend:
             params = {"requestState": state.backend}
-            abandonment = await target.backend.new_call(request, target.instance_key, ABANDON, params)
-            request.control.abandonment = BackendCall(target.backend, abandonment)
+            abandon = await target.backend.new_call(request, target.instance_key, ABANDON, params)
+            request.control.cleanup_call = BackendCall(target.backend, abandon)
