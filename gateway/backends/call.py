@@ -35,7 +35,7 @@ class Call(msgspec.Struct):
     capabilities: Json = {}
     log_level: str | None = None
     session: str = ""
-    mirrored: dict[str, str] | None = None
+    param_headers: dict[str, str] | None = None
     """The tool's `Mcp-Param-*` headers."""
     notify: Callable[[Json], bool] = ignore
     """Passes a notification to the client. Returns False once nobody listens."""

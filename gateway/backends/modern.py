@@ -45,7 +45,7 @@ def request_modern(connection: RpcConnection, call: Call) -> Awaitable[Json]:
     params = call.params
     headers = {}
     if connection.transport.has_call_streams:
-        headers = {"MCP-Protocol-Version": MODERN, "Mcp-Method": call.method, **(call.mirrored or {})}
+        headers = {"MCP-Protocol-Version": MODERN, "Mcp-Method": call.method, **(call.param_headers or {})}
         if call.method in NAME_FIELDS:
             headers["Mcp-Name"] = to_header(params[NAME_FIELDS[call.method]])
     return connection.request(

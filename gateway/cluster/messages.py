@@ -188,7 +188,7 @@ class CallContent(msgspec.Struct, frozen=True, kw_only=True):
     capabilities: Json
     log_level: str | None
     session: str
-    mirrored: dict[str, str] | None
+    param_headers: dict[str, str] | None = msgspec.field(name="mirrored")
 
 
 class ForwardedCall(ForwardMessage, frozen=True, kw_only=True):

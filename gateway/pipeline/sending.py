@@ -61,7 +61,7 @@ class Sender:
             output = Output(request, target, call, self._pages)
             call.capabilities, call.log_level = channel.capabilities, channel.log_level
             call.takes_unparsed = request.method in _FILTERED_IN_WORKERS
-            call.session, call.mirrored = request.session, headers
+            call.session, call.param_headers = request.session, headers
             call.has_timed_out = control.has_timed_out
             if grant.redact:
                 call.detectors = frozenset(detector.pattern for detector in grant.redact)

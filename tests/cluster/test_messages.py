@@ -18,7 +18,7 @@ CALL = m.CallContent(
     capabilities={},
     log_level=None,
     session="s",
-    mirrored=None,
+    param_headers=None,
 )
 # Each message, with its topic and the fields that a reader of format 1 needs.
 SAMPLES = [

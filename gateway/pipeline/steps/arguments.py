@@ -33,7 +33,7 @@ class _Report(msgspec.Struct):
     failure: Failure | None = None
     audited: Json | None = None
     """The arguments that the grant's `audit` names."""
-    mirrored_by_client: dict[str, str | None] | None = None
+    expected_headers: dict[str, str | None] | None = None
     """What the client's `Mcp-Param-*` headers must say."""
     headers: dict[str, str] | None = None
     """Those headers for the backend."""
@@ -68,7 +68,7 @@ class CheckArguments(Step):
             raise Refusal("malformed", "`arguments` must be an object.")
         if mirrors:
             if not request.wrapper:  # A client sets such headers only for a tool that it has in its list.
-                request.channel.check_headers(report.mirrored_by_client or {})
+                request.channel.check_headers(report.expected_headers or {})
             call.headers = report.headers
         if report.audited is not None:
             request.audit.record.arguments = report.audited
@@ -126,7 +126,7 @@ def _check(
         failure.drop_traceback()
         report.failure, sent = failure, {}
     if mirrors:
-        report.mirrored_by_client = mirrored_values(mirrors, given)
+        report.expected_headers = mirrored_values(mirrors, given)
         report.headers = headers_for(mirrors, sent)
     if decision.private:
         report.secrets_set = decision.secrets_set(call.caller)
