@@ -50,7 +50,7 @@ class Output:
         self._result_id = ""  # Names the result in cursors, if it may be cut into pages.
         self._untrusted_from = target.backend.name if target.decision.labels.untrusted else ""
         self._redactor = target.backend.secrets.redactor(request.caller, call.credentials, grant.redact)
-        if target.decision.private or target.backend.secrets.has_set_secrets:
+        if target.decision.private_values or target.backend.secrets.has_set_secrets:
             sent = target.decision.secrets_set(request.caller)
             secrets = target.backend.secrets.remember_set(request.caller, sent)
             self._redactor = redactor(self._redactor.given | secrets, grant.redact)

@@ -139,9 +139,9 @@ class Decision(msgspec.Struct, frozen=True, kw_only=True):
     """Whether the backend runs on this host, so that symlinks in paths can be followed."""
     needs_data: bool = False
     """Whether any rule uses {data}."""
-    sets: bool = False
+    sets_arguments: bool = False
     """Whether any rule has `set`."""
-    private: tuple[tuple[str, Template], ...] = ()
+    private_values: tuple[tuple[str, Template], ...] = ()
     """What `set` takes from the gateway's host, by the key that it is sent under."""
     is_template: bool = False
 
@@ -171,7 +171,7 @@ class Decision(msgspec.Struct, frozen=True, kw_only=True):
 
     def as_shown(self, sent: Json) -> Json:
         """Returns checked arguments with private values masked, for a user or a log."""
-        if self.private:
+        if self.private_values:
             for rules in self.rule_sets:
                 sent = masked(rules, sent)
         return sent
@@ -179,14 +179,14 @@ class Decision(msgspec.Struct, frozen=True, kw_only=True):
     def secrets_set(self, caller: Principal) -> frozenset[str]:
         """Returns the secrets that `set` sends for this caller, so that they can be redacted."""
         found: frozenset[str] = frozenset()
-        for name, template in self.private:
+        for name, template in self.private_values:
             with suppress(MissingSecret):
                 found |= secrets_in(name, template, caller)
         return found
 
     def as_listed(self, definition: Json) -> Json:
         """Returns a tool or prompt without the arguments that `set` supplies."""
-        if not self.sets:
+        if not self.sets_arguments:
             return definition
         listed = copy.deepcopy(definition)
         schema = object_at(listed, "inputSchema")

@@ -112,8 +112,8 @@ class Context(NamedTuple):
             shared_rules=self.rules,
             local=self.local,
             needs_data=any("data" in template.names for template in templates_in(every)),
-            sets=any(rule.has_set for rule in every),
-            private=tuple(private_values("", [self.rules, *rule_sets])),
+            sets_arguments=any(rule.has_set for rule in every),
+            private_values=tuple(private_values("", [self.rules, *rule_sets])),
         )
 
 

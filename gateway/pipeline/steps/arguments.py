@@ -128,7 +128,7 @@ def _check(
     if mirrors:
         report.expected_headers = mirrored_values(mirrors, given)
         report.headers = headers_for(mirrors, sent)
-    if decision.private:
+    if decision.private_values:
         report.secrets_set = decision.secrets_set(call.caller)
     if audit_redactor:
         # A refused call is audited with what the client gave, and an allowed one with what is sent.

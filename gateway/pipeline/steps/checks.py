@@ -34,7 +34,7 @@ class AskOutsideChecks(Step):
         for name, check in checks.for_stage(target, "arguments"):
             sent = encode(call.proposed.arguments)
             shown: Payload = sent
-            if target.decision.private:
+            if target.decision.private_values:
                 _, shown = await run_if_slow(request.caller, _masked, sent, target.decision)
             verdict = await checks.ask(name, check, request, target, "arguments", shown)
             if verdict.redact:
