@@ -225,7 +225,7 @@ class Router:
         checked_uri, decisions = view.decide_resource(uri)
         catalogs = [catalog for catalog in view.backends() if catalog.name in decisions]
         if len(decisions) > 1:
-            catalogs = await self._those_that_list(context, catalogs, checked_uri)
+            catalogs = await self._break_tie(context, catalogs, checked_uri)
             record.rule = "no single backend lists it"
         hidden = None
         if len(catalogs) == 1:
@@ -266,7 +266,7 @@ class Router:
         record.backend, record.rule = catalog.name, decisions[catalog].rule
         return Target.of(catalog, context, decisions[catalog], template)
 
-    async def _those_that_list(
+    async def _break_tie(
         self, context: CallerContext, tied: list[BackendCatalog], uri: str
     ) -> list[BackendCatalog]:
         """Breaks a tie between policies: by the URI itself, or else by a template that it begins like."""
