@@ -9,6 +9,6 @@ class ApprovalSettings(Section, frozen=True, kw_only=True):
     """How calls that need someone's approval are announced, and how long they wait."""
 
     notify: ServiceUrl | None = None
-    """A webhook that is told of each call that needs `approve`, in the format of Slack's."""
+    """The URL of a webhook, in Slack's format, that is told of each call that needs `approve`."""
     wait: Duration = Duration(45)
     """How long a call waits for the decision before it answers "pending". Clients give up after about 60s."""

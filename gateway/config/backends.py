@@ -45,7 +45,11 @@ _ALLOWED_NAMES = {
 
 def check_header_name(name: str) -> None:
     if not HEADER_NAME.fullmatch(name) or _OUR_HEADERS.fullmatch(name):
-        raise KeyProblem("headers", f"{name!r} is not a header that can be set")
+        raise KeyProblem(
+            "headers",
+            f"{name!r} is not a header that can be set. Check its spelling; the gateway itself sets Mcp-*, "
+            "Accept and those that describe the body",
+        )
 
 
 class TlsSettings(Section, frozen=True, kw_only=True):
@@ -91,7 +95,7 @@ class BackendSettings(Section, frozen=True, kw_only=True):
     sandbox: SandboxSettings | Literal["off"] = SandboxSettings()
     """What the child process may touch, or `off` to run it unconfined."""
     replicate: bool = False
-    """Lets a stateless stdio server run on every replica."""
+    """Lets a stdio server that keeps no state run on every replica."""
 
     url: Template | None = None
     """The address of an HTTP server."""
@@ -107,17 +111,19 @@ class BackendSettings(Section, frozen=True, kw_only=True):
     secrets: dict[str, bool] = {}  # noqa: RUF012
     """Says, by the name of a variable, header or option, whether its value is a secret to redact."""
     prefix: str | None = None
-    """Is put before the names of its tools and prompts. The default is the backend's name and `_`."""
+    """What is put before the names of its tools and prompts. The default is the backend's name and `_`."""
     relay: frozenset[Literal["elicitation", "sampling", "roots"]] = frozenset({"elicitation", "sampling"})
-    """The kinds of request that the backend may send to clients."""
+    """What it may ask clients for: the user's input (elicitation), a model's reply (sampling) or folders
+    (roots).
+    """
     schema_check: bool = True
     """Whether arguments that do not fit a tool's schema are refused. A policy's rules hold either way."""
     era: Literal["auto", "modern", "legacy"] = "auto"
-    """Whether the backend speaks the stateless (modern) or the session (legacy) protocol."""
+    """Whether it speaks MCP 2026-07-28 (modern) or an earlier revision (legacy). `auto` finds that out."""
     isolation: Literal["session", "user", "tenant", "shared"] = "user"
-    """Who shares one child process or legacy HTTP session."""
+    """Who shares one instance, which is a child process or a session with an HTTP server."""
     catalog: Literal["tenant", "user"] = "tenant"
-    """Write `user` if the backend's lists differ by user in a way that the gateway cannot see."""
+    """Write `user` if its lists of tools, prompts or resources differ from one user to the next."""
     idle: Duration = Duration(1800)
     """How long an unused instance keeps running."""
     start_timeout: Duration = Duration(60)
@@ -131,12 +137,14 @@ class BackendSettings(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if (self.command is None) == (self.url is None):
-            raise ValueError("give either `command` or `url`")
+            raise ValueError("give either `command` or `url`, for a stdio server or an HTTP one")
         if self.type and (self.type == "stdio") != (self.url is None):
-            raise KeyProblem("type", f"{self.type} does not go with `{'url' if self.url else 'command'}`")
+            raise KeyProblem(
+                "type", f"{self.type} does not go with `{'url' if self.url else 'command'}`; remove it"
+            )
         for key in ("args", "env", "cwd", "replicate") if self.url else ("headers", "auth", "tls", "proxy"):
             if getattr(self, key):
-                raise KeyProblem(key, f"does not go with `{'url' if self.url else 'command'}`")
+                raise KeyProblem(key, f"does not go with `{'url' if self.url else 'command'}`; remove it")
         if self.type == "sse" and self.era == "modern":
             raise KeyProblem("era", "`type: sse` cannot be modern; remove `era`")
         if self.prefix is not None and not re.fullmatch(r"[A-Za-z0-9_-]{0,32}", self.prefix):
@@ -149,13 +157,17 @@ class BackendSettings(Section, frozen=True, kw_only=True):
             self._check_user_secrets()
         if forbidden := self.names - _ALLOWED_NAMES[self.isolation]:
             raise KeyProblem(
-                "isolation", f"{{{min(forbidden)}}} cannot be used in a `{self.isolation}` instance"
+                "isolation",
+                f"{{{min(forbidden)}}} cannot be used in a `{self.isolation}` instance, which serves "
+                "several callers; write `isolation: user`, or remove it",
             )
         if "data" in self.names:
             self._check_one_writer()
         for name in self.env:
             if not re.fullmatch(r"[^=\0]+", name):
-                raise KeyProblem("env", f"{name!r} is not a variable's name")
+                raise KeyProblem(
+                    "env", f"{name!r} is not a variable's name; write each variable as NAME: VALUE"
+                )
         check_secret_names(self.secrets, [*self.env, *self.headers], self.args, self.url)
         if self.url:
             self._check_http(self.url)
@@ -165,7 +177,9 @@ class BackendSettings(Section, frozen=True, kw_only=True):
             raise KeyProblem("isolation", "${user_secret:...} needs `isolation: user` or `session`")
         if isinstance(self.auth, OAuth):
             raise KeyProblem(
-                "auth", "`type: oauth` does not go with ${user_secret:...}: users connect one way"
+                "auth",
+                "`type: oauth` does not go with ${user_secret:...}. Users either sign in or enter a key, "
+                "so remove one of the two",
             )
         if len(self.user_secrets) > MAX_USER_SECRETS:
             raise ValueError(f"a backend can ask each user for up to {MAX_USER_SECRETS} secrets")
@@ -189,10 +203,10 @@ class BackendSettings(Section, frozen=True, kw_only=True):
 
     def _check_http(self, url: Template) -> None:
         if "data" in self.names:
-            raise ValueError("{data} is a folder on this host: it does not go with `url`")
+            raise ValueError("{data} is a folder on this host: it does not go with `url`. Remove it")
         sample = urlsplit("".join(part.text if not part.path and part.text else "x" for part in url.parts))
         if sample.scheme not in ("http", "https") or not sample.hostname or sample.port == 0:
-            raise KeyProblem("url", "must be an http or https URL")
+            raise KeyProblem("url", "must be an http or https URL, such as https://crm.example.com/mcp")
         if self.needs_account and sample.scheme != "https" and not is_loopback(sample.hostname):
             raise KeyProblem("url", "must be https, or http on loopback, to be sent users' own tokens")
         if self.proxy and (self.proxy.names or not _PROXY_URL.fullmatch(self.proxy.render())):
@@ -202,7 +216,7 @@ class BackendSettings(Section, frozen=True, kw_only=True):
         for name in self.headers:
             check_header_name(name)
             if self.auth and name.lower() == self.auth.header.lower():
-                raise KeyProblem("headers", f"{name!r} is already set by `auth`")
+                raise KeyProblem("headers", f"{name!r} is already set by `auth`; remove it from `headers`")
 
     def launches_like(self, other: "BackendSettings") -> bool:
         """Whether an instance that was started by `other` is one that these settings would start."""

@@ -27,7 +27,7 @@ class WebhookKey(bytes):
             except ValueError:
                 raise ValueError(f"what follows {_BASE64_PREFIX} must be base64") from None
         if not key:
-            raise ValueError("is empty")
+            raise ValueError("is empty; give the key that the service checks signatures with")
         return cls(key)
 
 
@@ -47,7 +47,7 @@ class CheckService(Section, frozen=True, kw_only=True, tag_field="type"):
         for name, value in self.headers.items():
             check_header_name(name)
             if re.search(r"[\0\r\n]", value):
-                raise KeyProblem("headers", f"the value of {name!r} holds a line break")
+                raise KeyProblem("headers", f"the value of {name!r} holds a line break; write it on one line")
 
     def runs_at(self, stage: Stage) -> bool:
         return stage == "arguments"
@@ -72,7 +72,9 @@ class WebhookCheck(CheckService, frozen=True, kw_only=True, tag="webhook"):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not self.stages:
-            raise KeyProblem("stages", "is empty, so this would check nothing")
+            raise KeyProblem(
+                "stages", "is empty, so this would check nothing; name `arguments`, `result` or both"
+            )
 
     def runs_at(self, stage: Stage) -> bool:
         return stage in self.stages

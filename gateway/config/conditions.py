@@ -210,7 +210,7 @@ class Conditions(Section, frozen=True, kw_only=True):
         """Yields what `check` should report. `known_tenants` is None if an issuer may name any."""
         for label, values in self.lists().items():
             if not values:
-                yield f"`{label}` is empty, so this fits nobody"
+                yield f"`{label}` is empty, so this fits nobody; name someone, or leave the key out"
             elif "*" in values:
                 yield f"* is no wildcard in `{label}`; if everyone is meant, leave the key out"
         if known_tenants:

@@ -17,7 +17,9 @@ class OperatorSettings(Conditions, frozen=True, kw_only=True):
         super().__post_init__()
         if self.tenants is not None or (self.unless and self.unless.tenants):
             raise KeyProblem(
-                "tenant", "names the one tenant of these operators, so `tenants` has no place here"
+                "tenant",
+                "names the one tenant of these operators, so remove `tenants`. For another tenant, add "
+                "another entry",
             )
         for key in ("scopes", "clients"):
             if getattr(self, key) or getattr(self.unless, key, None):

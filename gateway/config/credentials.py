@@ -66,6 +66,7 @@ class OnBehalfOf(CallerTokenExchange, frozen=True, kw_only=True, tag="on_behalf_
     """Microsoft Entra's on-behalf-of flow."""
 
     scopes: tuple[Scope, ...]
+    """The backend's scopes to ask for, such as api://hr/.default."""
     auth_method: AuthMethod = "client_secret_post"
 
 
@@ -122,7 +123,7 @@ class OAuth(Section, frozen=True, kw_only=True, tag_field="type", tag="oauth"):
             raise ValueError("give both `authorization_endpoint` and `token_endpoint`, or neither")
         for key in ("client_secret", "auth_method", "token_endpoint"):
             if getattr(self, key) and not self.client_id:
-                raise KeyProblem(key, "needs `client_id`")
+                raise KeyProblem(key, "needs `client_id`; add that, or remove this key")
         check_parameters(self.parameters)
         check_private_hosts(self.private_hosts)
 
@@ -130,7 +131,10 @@ class OAuth(Section, frozen=True, kw_only=True, tag_field="type", tag="oauth"):
 def check_private_hosts(hosts: frozenset[str]) -> None:
     for host in hosts:
         if not re.fullmatch(r"[A-Za-z0-9._-]+|[0-9A-Fa-f]*:[0-9A-Fa-f]*:[0-9A-Fa-f:.]*", host):
-            raise KeyProblem("private_hosts", f"{host!r} is not a host: no scheme, port, range or *")
+            raise KeyProblem(
+                "private_hosts",
+                f"{host!r} is not a host; write a name or an address alone, with no scheme, port, range or *",
+            )
 
 
 BackendAuth: TypeAlias = ClientCredentials | TokenExchange | OnBehalfOf | Assertion | OAuth

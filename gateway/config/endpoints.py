@@ -28,7 +28,7 @@ class EndpointSettings(Conditions, frozen=True, kw_only=True):
     resources: tuple[ExactName, ...] = ()
     """Serves these URIs. * matches any text."""
     instructions: str = ""
-    """Is given to the model, ahead of the backends' own instructions."""
+    """Text for the model, which is put ahead of the backends' own instructions."""
     search: bool = False
     """Lists three tools that find and call the others, in place of all of them."""
 

@@ -14,11 +14,11 @@ class FlowSettings(Section, frozen=True, kw_only=True):
     """How the flow rules are enforced."""
 
     action: FlowAction = "confirm"
-    """What a call gets if a rule covers it: a question, a question in the browser, a refusal, or only a
-    note in its audit line.
+    """What happens to a call that a flow rule covers. `confirm` asks the user, `browser` asks them in the
+    browser, `deny` refuses the call, and `log` only notes it in its audit line.
     """
     memory: Duration = Duration(3600)
-    """How long a user stays marked after their last call."""
+    """How long after a user's last call the gateway remembers what their model has read."""
 
 
 class FlowOverrides(Section, frozen=True, kw_only=True):

@@ -98,14 +98,14 @@ def check_parameters(parameters: dict[str, str]) -> None:
     """Raises KeyProblem if an operator's parameters would replace one that the code flow depends on."""
     for name in parameters:
         if name in _OWN_PARAMETERS:
-            raise KeyProblem("parameters", f"`{name}` is set by the gateway")
+            raise KeyProblem("parameters", f"`{name}` is set by the gateway; remove it")
 
 
 def _refuse_empty(section: Section, *keys: str) -> None:
     for key in keys:
         value = getattr(section, key)
         if value is not None and not value:
-            raise KeyProblem(key, "is empty, so no token could pass")
+            raise KeyProblem(key, "is empty, so no token could pass; give a value, or leave the key out")
 
 
 class Requirements(Section, frozen=True, kw_only=True):
@@ -187,7 +187,11 @@ class IssuerSettings(Section, frozen=True, kw_only=True):
         if self.issuer == LOCAL:
             for key, field in keys_of(IssuerSettings).items():
                 if key not in _OWN_KEYS and getattr(self, key) not in (field.default, {}):
-                    raise KeyProblem(key, f"does not go with `issuer: {LOCAL}`")
+                    raise KeyProblem(
+                        key,
+                        f"does not go with `issuer: {LOCAL}`, whose tokens the gateway makes itself; remove "
+                        "it",
+                    )
         if self.preset is not None and self.preset not in PRESETS:
             raise KeyProblem("preset", f"{self.preset!r} is not valid{nearest(self.preset, PRESETS)}")
         if self.tenant and self.tenants:
@@ -195,19 +199,21 @@ class IssuerSettings(Section, frozen=True, kw_only=True):
         if not self.tenant and not self.claims.tenant:
             raise ValueError("give `tenant` if all its users are one tenant, or else `tenant_claim`")
         if self.login and self.preset != "github" and "openid" not in self.login_scopes:
-            raise KeyProblem("login", "`scopes` must hold `openid`")
+            raise KeyProblem(
+                "login", "`scopes` must hold `openid`, or the provider will not say who has signed in"
+            )
         self._check_public_provider()
         if self.sign_in == "gateway":
             self._check_gateway_sign_in()
         elif self.scopes:
             raise KeyProblem("scopes", "needs `sign_in: gateway`; to demand scopes, use `require.scopes`")
         if self.ca and not self.ca.is_file():
-            raise KeyProblem("ca", f"{self.ca} is not a file")
+            raise KeyProblem("ca", f"{self.ca} is not a file; give the path of a PEM file")
 
     def _check_public_provider(self) -> None:
         for preset, key in SIGN_IN_ONLY.items():
             if self.preset != preset and getattr(self, key):
-                raise KeyProblem(key, f"goes only with `preset: {preset}`")
+                raise KeyProblem(key, f"goes only with `preset: {preset}`; add that, or remove this key")
             if self.preset == preset and not getattr(self, key):
                 raise KeyProblem("preset", f"anyone can have an account at {preset}, so give `{key}`")
             if self.preset == preset and (self.sign_in != "gateway" or self.introspection):
@@ -223,7 +229,9 @@ class IssuerSettings(Section, frozen=True, kw_only=True):
         if not self.login:
             raise KeyProblem("sign_in", "needs `login`: the gateway's application at the provider")
         if self.scope_prefix:
-            raise KeyProblem("scope_prefix", "does not go with `sign_in: gateway`, whose scopes have none")
+            raise KeyProblem(
+                "scope_prefix", "does not go with `sign_in: gateway`, whose scopes have no prefix; remove it"
+            )
         for scope, offer in self.scopes.items():
             if offer.scopes or (offer.unless and offer.unless.scopes):
                 raise KeyProblem("scopes", f"{scope} cannot depend on other scopes; see `scope_implies`")
@@ -319,15 +327,21 @@ def check_issuers(issuers: tuple[IssuerSettings, ...]) -> None:
     if not issuers:
         raise ValueError("name at least one issuer: authentication cannot be switched off")
     if sum(1 for entry in issuers if entry.introspection) > 1:
-        raise ValueError("only one issuer can have `introspection`: an opaque token does not say whose it is")
+        raise ValueError(
+            "only one issuer can have `introspection`: an opaque token does not say whose it is. Remove it "
+            "from the others"
+        )
     for position, entry in enumerate(issuers):
         if entry.own_tenants is None and len(issuers) > 1:
             raise ValueError(f"with several issuers, {entry.issuer} must name its `tenant` or `tenants`")
         for other in issuers[:position]:
             if other.issuer == entry.issuer:
-                raise ValueError(f"{entry.issuer} is listed twice")
+                raise ValueError(f"{entry.issuer} is listed twice; keep one entry")
             if LOCAL in (entry.issuer, other.issuer):
                 continue  # Their users cannot be confused: see SERVICE_PREFIX.
             if shared := (entry.own_tenants or frozenset()) & (other.own_tenants or frozenset()):
                 tenant = min(shared)
-                raise ValueError(f"the tenant {tenant!r} belongs to both {other.issuer} and {entry.issuer}")
+                raise ValueError(
+                    f"the tenant {tenant!r} belongs to both {other.issuer} and {entry.issuer}. Give each "
+                    "provider its own tenant, so that neither can speak for the other's users"
+                )

@@ -17,7 +17,7 @@ class ConfiguredClient(Section, frozen=True, kw_only=True):
     """An OAuth client that the operator has registered."""
 
     redirect_uris: tuple[RedirectUri, ...]
-    """Where its codes may be sent. On loopback, any port matches."""
+    """Where the browser may be sent after sign-in. On loopback, any port matches."""
     name: str | None = None
     """What the consent page calls it. The default is its id."""
     secret: str | None = None
@@ -25,9 +25,14 @@ class ConfiguredClient(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if not self.redirect_uris:
-            raise KeyProblem("redirect_uris", "is empty, so nobody could sign in")
+            raise KeyProblem(
+                "redirect_uris", "is empty, so nobody could sign in; give the client's redirect URI"
+            )
         if self.secret is not None and len(self.secret) < MIN_CLIENT_SECRET_LENGTH:
-            raise KeyProblem("secret", f"needs {MIN_CLIENT_SECRET_LENGTH} characters or more")
+            raise KeyProblem(
+                "secret",
+                f"needs {MIN_CLIENT_SECRET_LENGTH} characters or more; `openssl rand -hex 32` makes one",
+            )
 
 
 class OAuthServerSettings(Section, frozen=True, kw_only=True):
@@ -40,7 +45,7 @@ class OAuthServerSettings(Section, frozen=True, kw_only=True):
     client_documents: bool = True
     """Whether a client's ID may be the URL of a client ID metadata document."""
     redirect_uris: tuple[RedirectRule, ...] = (RedirectRule("loopback"), RedirectRule("well-known"))
-    """Where codes may be sent for clients that are not in `clients`."""
+    """The redirect URIs that clients outside `clients` may use: loopback, well-known, or URIs."""
     private_hosts: frozenset[str] = frozenset()
     """Hosts from which client documents are fetched though their addresses are not public."""
     ca: Path | None = None

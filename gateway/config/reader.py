@@ -124,7 +124,9 @@ def read_text(text: bytes | str, path: Path, wanted: type[T], skip: str = "") ->
         hint = syntax_hint(problem, text.encode() if isinstance(text, str) else text)
         raise ConfigError(Where(str(path), mark.line + 1 if mark else 1), problem + hint) from None
     except yaml.reader.ReaderError as error:
-        raise ConfigError(path, f"is not UTF-8 text: {error.reason} at byte {error.position}") from None
+        raise ConfigError(
+            path, f"is not UTF-8 text: {error.reason} at byte {error.position}. Save it as UTF-8"
+        ) from None
     except RecursionError:
         raise ConfigError(path, "is nested too deeply, or an alias contains itself") from None
     return result
@@ -184,7 +186,7 @@ class _Reader:
         kind = _node_kind(wanted)
         if _is_blank(node):
             if kind is ScalarNode:
-                raise ValueError("has no value")
+                raise ValueError("has no value; give one, or leave the key out")
             node = _empty(kind, node)
         if kind is SequenceNode and isinstance(node, ScalarNode):
             if ", " in node.value and not node.style:
@@ -263,7 +265,10 @@ class _Reader:
         if wanted is Template:
             return template
         if template.names:
-            raise ValueError(f"{{{min(template.names)}}} cannot be used here")
+            raise ValueError(
+                f"{{{min(template.names)}}} cannot be used here, as this value cannot depend on "
+                "the caller; write the value out"
+            )
         text = template.render()
         if wanted in (ExactName, ExactValue):
             template.refuse_placeholder()
@@ -351,7 +356,11 @@ class _Reader:
             raise self._error(name, key, problem)
         if name.value in earlier:
             first = self._where(earlier[name.value][0]).line
-            raise self._error(name, key, f"the key {name.value!r} is repeated; it is on line {first} too")
+            raise self._error(
+                name,
+                key,
+                f"the key {name.value!r} is repeated; it is on line {first} too. Keep one of the two",
+            )
 
     def _merged_entries(
         self, name: Node, value: Node, key: str, bad_keys: list[BadKey] | None
@@ -361,7 +370,7 @@ class _Reader:
         sources = value.value if isinstance(value, SequenceNode) else [value]
         for source in sources:
             if not isinstance(source, MappingNode) or self._nodes > MAX_NODES:
-                raise self._error(name, key, "<< takes an alias of keys and values")
+                raise self._error(name, key, "<< takes an alias of keys and values, as in `<<: *name`")
             merged = self._entries(source, key, bad_keys) | merged
         return merged
 

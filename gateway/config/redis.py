@@ -42,4 +42,4 @@ class RedisSettings(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if self.tls and not self.url.startswith("rediss:"):
-            raise KeyProblem("tls", "needs a rediss:// URL")
+            raise KeyProblem("tls", "needs a rediss:// URL; change the URL, or remove `tls`")

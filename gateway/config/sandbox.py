@@ -24,12 +24,14 @@ class SandboxSettings(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if isinstance(self.network, tuple) and (ANYWHERE in self.network or NOWHERE in self.network):
-            raise KeyProblem("network", "true and false cannot be items of a list")
+            raise KeyProblem(
+                "network", "true and false cannot be items of a list; write either alone, or list hosts"
+            )
         if self.memory and self.memory < MIN_MEMORY:
             raise KeyProblem("memory", "is too little for any server; give a unit, such as 512MiB")
         for key in ("read", "write"):
             if not all(template.parts for template in getattr(self, key)):
-                raise KeyProblem(key, "holds an empty path")
+                raise KeyProblem(key, "holds an empty path; remove it, or set the variable that it names")
 
     @property
     def destinations(self) -> tuple[Destination, ...]:

@@ -38,7 +38,7 @@ class Limits(Section, frozen=True, kw_only=True, cache_hash=True):
     max_timeout: Duration = Duration(3600)
     """The longest that progress can keep a call running."""
     input_timeout: Duration = Duration(600)
-    """How long a question waits for the user's answer."""
+    """How long a backend's question, or a confirmation, waits for the user's answer."""
     user_rate: Rate = Rate(1200, 60)
     """The rate limit for each user, such as 1200/minute."""
     tenant_rate: Rate = Rate(12000, 60)
@@ -52,7 +52,7 @@ class Limits(Section, frozen=True, kw_only=True, cache_hash=True):
     tenant_streams: Count = Count(10_000)
     """The most notification streams that one tenant may have open."""
     user_sessions: Count = Count(64)
-    """The most sessions that one user may have."""
+    """The most sessions that one user may have. Only clients of MCP's 2025 revisions open them."""
     tenant_sessions: Count = Count(20_000)
     """The most sessions that one tenant may have."""
     user_parked: Count = Count(32)
@@ -109,7 +109,7 @@ class ServerSettings(Section, frozen=True, kw_only=True):
     instance_memory: Size | None = None
     """The memory for all child processes together. The default depends on the host or cgroup."""
     lame_duck: Duration | None = None
-    """After SIGTERM, how long new requests are still taken, while a balancer notices /readyz."""
+    """After SIGTERM, how long new requests are still taken, so that a load balancer can see /readyz fail."""
     drain: Duration = Duration(25)
     """After `lame_duck`, how long running calls may take to finish."""
 
@@ -126,13 +126,13 @@ class Settings(Section, frozen=True, kw_only=True):
 
     where: Where = Where()
     url: SecureUrl
-    """The gateway's public URL: the OAuth resource, the default audience and the path that is served."""
+    """The URL that clients use, such as https://mcp.example.com/mcp. Tokens must be made for it."""
     listen: Address = Address("127.0.0.1", 8080)
     """The host and port on which clients are served."""
     tls: ListenerTls | None = None
     """Makes `listen` serve HTTPS instead of plain HTTP."""
     admin: Address = Address("127.0.0.1", 9464)
-    """The host and port of /metrics, /healthz and /readyz, which need no token, and of the API."""
+    """The host and port of /metrics, /healthz and /readyz, which need no token, and of the admin API."""
     origins: frozenset[Origin] = frozenset()
     """The browser origins that may call the gateway, besides that of `url`."""
     policies: Path = Path("policies")
@@ -158,6 +158,7 @@ class Settings(Section, frozen=True, kw_only=True):
     server: ServerSettings = ServerSettings()
     """Limits and timeouts of the gateway's process."""
     metrics: MetricsSettings = MetricsSettings()
+    """Which labels the Prometheus metrics have."""
     console: ConsoleSettings = ConsoleSettings()
     """Who may open the operator's console by signing in."""
     limits: Limits = Limits()
@@ -165,11 +166,11 @@ class Settings(Section, frozen=True, kw_only=True):
     flows: FlowSettings = FlowSettings()
     """What happens to a destructive or outbound call once its caller has read untrusted text."""
     tenants: dict[str, TenantSettings] = {}  # noqa: RUF012 (msgspec makes a new one each time)
-    """Settings for single tenants, by name."""
+    """Settings for single tenants, by name. A tenant is an organization, and comes from the token."""
     backends: dict[str, BackendSettings] = {}  # noqa: RUF012
     """The MCP servers behind the gateway, by name. Each offers nothing until it has a policy."""
     checks: dict[str, CheckSettings] = {}  # noqa: RUF012
-    """Outside services, by name, that a grant's `checks` can have asked about each call."""
+    """Outside services, by name, that are asked about a call when its policy names them in `checks`."""
     approvals: ApprovalSettings = ApprovalSettings()
     """How calls that need someone's approval are announced, and how long they wait."""
     endpoints: dict[str, EndpointSettings] = {}  # noqa: RUF012
@@ -184,11 +185,13 @@ class Settings(Section, frozen=True, kw_only=True):
         if "?" in self.url:
             raise KeyProblem("url", "may hold no query; remove the ? and what follows it")
         if self.admin.port == self.listen.port != 0:
-            raise KeyProblem("admin", "needs a port of its own")
+            raise KeyProblem("admin", "needs a port of its own, other than that of `listen`")
         if self.redis and not self.secret:
             raise KeyProblem("redis", "needs `secret`, the same on every replica, to encrypt what they share")
         if any(len(secret) < MIN_SECRET_LENGTH for secret in self.secret):
-            raise KeyProblem("secret", f"needs {MIN_SECRET_LENGTH} characters or more")
+            raise KeyProblem(
+                "secret", f"needs {MIN_SECRET_LENGTH} characters or more; `openssl rand -hex 32` makes one"
+            )
         try:
             check_issuers(self.issuers)
         except ValueError as problem:
@@ -197,7 +200,10 @@ class Settings(Section, frozen=True, kw_only=True):
             if not (name.isprintable() and 0 < len(name) <= 64):
                 raise KeyProblem("backends", f"{name!r}: a name has 1 to 64 printable characters")
             if may_share_user_ids(self.issuers) and "user" in backend.names and "tenant" not in backend.names:
-                message = f"{name} uses {{user}} without {{tenant}}, but two issuers may each have that user"
+                message = (
+                    f"{name} uses {{user}} without {{tenant}}, but two issuers may each have that user; add "
+                    "{tenant} beside it"
+                )
                 raise KeyProblem("backends", message)
             if isinstance(backend.auth, CallerTokenExchange) and not backend.auth.issuer_among(self.issuers):
                 message = f"{name}: `auth.issuer` must name the provider, of `issuers`, that exchanges tokens"
@@ -226,7 +232,9 @@ class Settings(Section, frozen=True, kw_only=True):
                     raise KeyProblem("backends", message)
                 if (first := prefixes.setdefault(backend.prefix_as(name), name)) != name:
                     raise KeyProblem(
-                        "backends", f"{first} and {name} each need a `prefix` for their `connect`"
+                        "backends",
+                        f"{first} and {name} each need a `prefix` for their `connect`, since both tools "
+                        "would have the same name; give them different prefixes",
                     )
 
     @property
@@ -250,7 +258,7 @@ def check_paths(value: object) -> None:
         paths = [*value.read, *value.write]
     for path in map(str, paths):
         if "\0" in path:
-            raise ValueError(f"the path {path!r} holds a NUL character")
+            raise ValueError(f"the path {path!r} holds a NUL character; remove it")
     if isinstance(value, Section):
         check_paths(msgspec.structs.astuple(value))
     elif isinstance(value, dict | tuple):

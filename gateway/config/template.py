@@ -298,11 +298,14 @@ def _part(match: re.Match[str], folder: Path, stand_in: StandIn | None) -> Part:
     if reference.startswith("file:"):
         path = Template.parse(reference.removeprefix("file:"), folder, stand_in)
         if path.user_secrets:
-            raise ValueError("${user_secret:...} cannot be part of a file's path")
+            raise ValueError("${user_secret:...} cannot be part of a file's path; use {user} there")
         if "data" in path.names:
-            raise ValueError("${file:...} cannot read from {data}, which a backend can write")
+            raise ValueError(
+                "${file:...} cannot read from {data}, which a backend can write; keep the file in another "
+                "folder"
+            )
         if any("\0" in part.text for part in path.parts):
-            raise ValueError(f"the path {str(path)!r} holds a NUL character")
+            raise ValueError(f"the path {str(path)!r} holds a NUL character; remove it")
         secret_sources.add((folder, path))
         if path.names:
             return Part("file", str(folder), path)

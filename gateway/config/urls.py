@@ -36,11 +36,17 @@ class SecureUrl(str):
     def parse(cls, text: str) -> Self:
         parts = urlsplit(text)
         if not parts.hostname or parts.port == 0 or not re.fullmatch(r"[!#-\[\]-~]+", text):
-            raise ValueError(f"{text!r} is not a URL")
+            raise ValueError(f"{text!r} is not a URL, such as https://mcp.example.com/mcp")
         if parts.scheme != "https" and not (parts.scheme == "http" and is_loopback(parts.hostname)):
-            raise ValueError(f"{text!r} must be https, or http on loopback")
+            raise ValueError(
+                f"{text!r} must be https, or http on loopback (localhost or 127.0.0.1), since tokens travel "
+                "over it"
+            )
         if parts.fragment or "@" in parts.netloc:
-            raise ValueError("this URL may hold no fragment and no user name")
+            raise ValueError(
+                "this URL may hold no fragment and no user name; remove the # and what follows it, or the "
+                "@ and what comes before it"
+            )
         return cls(text)
 
 

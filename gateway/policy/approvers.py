@@ -18,7 +18,7 @@ class Approvers(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if not self.groups:
-            raise KeyProblem("groups", "is empty, so nobody could approve")
+            raise KeyProblem("groups", "is empty, so nobody could approve; name a group")
         if any("*" in group for group in self.groups):
             raise KeyProblem("groups", "* is no wildcard here; list each group")
         if self.within > MAX_WITHIN:

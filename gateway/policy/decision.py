@@ -71,7 +71,7 @@ class Grant(Conditions, frozen=True, kw_only=True):
 
     where: Where = Where()
     step_up: bool = False
-    """Lists it for callers who lack `scopes` too, and answers their call with a challenge for the scopes."""
+    """Shows it to callers who lack `scopes` too. Their call gets a 403 that asks for those scopes."""
     arguments: dict[str, Rule] = {}  # noqa: RUF012 (msgspec makes a new one each time)
     """Rules for the call's arguments, by name."""
     rate: Rate | None = None
@@ -106,7 +106,10 @@ class Grant(Conditions, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.overflow == "page" and (self.output_size or MIN_OUTPUT_SIZE) < MIN_OUTPUT_SIZE:
-            raise KeyProblem("output_size", f"pages need {MIN_OUTPUT_SIZE} bytes or more")
+            raise KeyProblem(
+                "output_size",
+                f"pages need {MIN_OUTPUT_SIZE} bytes or more; raise it, or remove `overflow: page`",
+            )
         check_argument_names(self.arguments, "arguments")
         check_argument_names(self.audit, "audit")
 

@@ -22,10 +22,15 @@ class DescribedCaller(Section, frozen=True, kw_only=True):
     """A caller who is described in a policy test or on the command line, and has no token."""
 
     tenant: str = "default"
+    """The caller's tenant. The default is `default`."""
     user: str = "user"
+    """The caller's user id. The default is `user`."""
     client: str = ""
+    """The id of the OAuth client that they call from."""
     scopes: frozenset[str] = frozenset()
+    """The scopes that their token holds."""
     groups: frozenset[str] = frozenset()
+    """Their groups and roles."""
     groups_omitted: bool = False
     """Tests a token from which the provider left the groups out because there are too many."""
     claims: dict[str, JsonTemplate] = {}  # noqa: RUF012 (msgspec makes a new one each time)
@@ -35,7 +40,9 @@ class DescribedCaller(Section, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if any(template.names for template in templates_in(self.claims)):
-            raise KeyProblem("claims", "cannot depend on the caller")
+            raise KeyProblem(
+                "claims", "cannot depend on the caller, since they describe the caller; write the values out"
+            )
 
     def principal(self) -> Principal:
         groups = None if self.groups_omitted else self.groups
@@ -66,7 +73,7 @@ class DescribedCall(Section, frozen=True, kw_only=True):
         if [self.tool, self.prompt, self.resource].count(None) != 2:
             raise ValueError("a test names one `tool`, `prompt` or `resource`")
         if self.resource and self.arguments:
-            raise KeyProblem("arguments", "a resource has none")
+            raise KeyProblem("arguments", "a resource has none; remove `arguments`")
 
 
 class EarlierCall(DescribedCall, frozen=True, kw_only=True):
@@ -89,7 +96,7 @@ class Case(DescribedCall, frozen=True, kw_only=True):
     endpoint: str = ""
     """The endpoint that is called, or the backend's name for its own URL. The default is `url` itself."""
     after: tuple[EarlierCall, ...] = ()
-    """The calls that the same caller has made before, in order. They leave their marks for flow rules."""
+    """The calls that the same caller has made before, in order, for testing flow rules."""
     checks: dict[str, CheckStub] = {}  # noqa: RUF012
     """What outside checks would answer, by name. None is contacted, and one that is left out allows."""
     expect: Literal["allow", "deny", "confirm", "approve", "step_up"]
@@ -100,7 +107,7 @@ class Case(DescribedCall, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.sends is not None and self.expect in ("deny", "step_up"):
-            raise KeyProblem("sends", "a refused call sends nothing")
+            raise KeyProblem("sends", "a refused call sends nothing; remove `sends`, or change `expect`")
 
 
 class Document(Section, frozen=True, kw_only=True):
@@ -110,7 +117,7 @@ class Document(Section, frozen=True, kw_only=True):
     backend: str | None = None
     """The backend that this policy is for. The default is the file's name without its extension."""
     defaults: Grant | None = None
-    """Binds every entry in the file. A caller must meet its conditions as well as those of a grant."""
+    """Conditions and restrictions that hold for every entry in the file, on top of the entry's own."""
     arguments: dict[str, Rule] = {}  # noqa: RUF012
     """Rules for every tool and prompt that has the argument."""
     overrides: dict[Located[str], Override] = {}  # noqa: RUF012
@@ -127,4 +134,4 @@ class Document(Section, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         check_argument_names(self.arguments, "arguments")
         if self.defaults is not None and self.defaults.without:
-            raise KeyProblem("defaults", "inherits nothing, so `without` has nothing to drop")
+            raise KeyProblem("defaults", "inherits nothing, so `without` has nothing to drop; remove it")

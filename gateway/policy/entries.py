@@ -68,7 +68,9 @@ class Context(NamedTuple):
     def check_users(self, grant: Grant) -> None:
         has_tenants = grant.tenants is not None or (self.defaults and self.defaults.tenants is not None)
         if self.several_issuers and grant.users and not has_tenants:
-            raise ValueError("`users` needs `tenants`: two issuers may each have that user")
+            raise ValueError(
+                "`users` needs `tenants`: two issuers may each have that user. Name the tenant too"
+            )
 
     def default_conditions(self) -> Conditions | None:
         """Returns what `defaults` asks of every caller. Its `scopes` are added to each grant instead."""
@@ -82,11 +84,16 @@ class Context(NamedTuple):
         for template in templates:
             if self.several_issuers and "user" in template.names and "tenant" not in template.names:
                 message = (
-                    f"{template} uses {{user}} without {{tenant}}, but two issuers may each have that user"
+                    f"{template} uses {{user}} without {{tenant}}, but two issuers may each have that user. "
+                    "Name the tenant too"
                 )
                 raise ConfigError(where, message)
             if "data" in template.names and not self.local:
-                raise ConfigError(where, "{data} is a folder on this host, and this backend has a `url`")
+                raise ConfigError(
+                    where,
+                    "{data} is a folder on this host, and this backend has a `url`; give a folder on the "
+                    "backend's host instead",
+                )
 
     def check_rules(self, rules: dict[str, Rule]) -> None:
         for rule in rules.values():
@@ -268,7 +275,10 @@ class Entry:
         context.check_users(complete.grant)
         if (position := self._first_covering(effective.grant)) is not None:
             place = cite(self._items()[position][1])
-            raise ValueError(f"this grant can never apply: whoever it fits is taken by the one at {place}")
+            raise ValueError(
+                f"this grant can never apply: whoever it fits is taken by the one at {place}. Put this one "
+                "first, or remove it"
+            )
         self.effective.append(effective)
         if self._index is not None:
             self._index.add(effective.grant)
@@ -308,11 +318,18 @@ class Entry:
             return
         key = min(absent)
         if key in in_defaults:
-            raise ValueError(f"`without` cannot drop `{key}`: the conditions of `defaults` bind every entry")
+            raise ValueError(
+                f"`without` cannot drop `{key}`: the conditions of `defaults` bind every entry. Move that "
+                "condition from `defaults` to the entries that need it"
+            )
         if self.refines:
-            raise ValueError(f"`without` has nothing to drop: {self.refines.label} has no `{key}`")
+            raise ValueError(
+                f"`without` has nothing to drop: {self.refines.label} has no `{key}`. Remove it from "
+                "`without`"
+            )
         raise ValueError(
-            f"`without` has nothing to drop: no pattern covers this entry, and `defaults` has no `{key}`"
+            f"`without` has nothing to drop: no pattern covers this entry, and `defaults` has no `{key}`. "
+            "Remove it from `without`"
         )
 
     @property
@@ -331,11 +348,11 @@ class Entry:
 def _check_keys(grant: Grant, kind: ListKind) -> None:
     for key in ("arguments", "audit"):
         if kind == "resources" and getattr(grant, key):
-            raise ValueError(f"`{key}` does not apply to {kind}")
+            raise ValueError(f"`{key}` does not apply to {kind}; remove it")
     if grant.overflow == "page" and kind != "tools":
-        raise ValueError(f"`overflow: page` does not apply to {kind}")
+        raise ValueError(f"`overflow: page` does not apply to {kind}; remove it")
     if grant.step_up and not grant.scopes:
-        raise ValueError("`step_up` needs `scopes` to ask for")
+        raise ValueError("`step_up` needs `scopes` to ask for; add them, or remove `step_up`")
 
 
 def _labels_of(grants: list[Effective]) -> Labels:

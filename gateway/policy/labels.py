@@ -25,14 +25,18 @@ class Outbound(Section, frozen=True, kw_only=True):
         check_argument_names(self.unless, "unless")
         check_argument_names(self.free, "free")
         if both := self.unless.keys() & set(self.free):
-            raise KeyProblem("free", f"`{min(both)}` has a rule under `unless`, so it is not free")
+            raise KeyProblem(
+                "free", f"`{min(both)}` has a rule under `unless`, so it is not free; remove it from `free`"
+            )
         for name, rule in self.unless.items():
             if rule.has_set:
                 raise KeyProblem("unless", f"`{name}`: `set` checks nothing; put it under `arguments`")
             if rule.optional is not None:
-                raise KeyProblem("unless", f"`{name}` must always be given, so `optional` does not apply")
+                raise KeyProblem(
+                    "unless", f"`{name}` must always be given, so `optional` does not apply; remove that key"
+                )
         if any("data" in template.names for template in templates_in(self.unless)):
-            raise KeyProblem("unless", "{data} cannot be used here")
+            raise KeyProblem("unless", "{data} cannot be used here; write the folder out")
 
 
 class Labels(NamedTuple):

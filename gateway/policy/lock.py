@@ -102,7 +102,11 @@ def parse_lock(content: Content, path: Path) -> Lock:
             raise ValueError(content.reason)
         return msgspec.convert(decode_json(content.decode("utf-8-sig").encode()), Lock)
     except (ValueError, RecursionError) as error:
-        raise ConfigError(path, f"is not a lock file that this version can read: {error}") from None
+        raise ConfigError(
+            path,
+            f"is not a lock file that this version can read: {error}. Restore it from version control, or "
+            "upgrade the gateway",
+        ) from None
 
 
 def read_lock(path: Path) -> Lock | None:

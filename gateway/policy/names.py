@@ -76,4 +76,7 @@ class NameTable:
 def shadowed_by(earlier: Entry) -> str:
     """Returns the error message for a pattern that an earlier one makes unreachable."""
     order = "a `deny` pattern wins over other patterns" if earlier.denies else "the first pattern wins"
-    return f"can never apply: {earlier.key!r} on line {earlier.where.line} covers it, and {order}"
+    return (
+        f"can never apply: {earlier.key!r} on line {earlier.where.line} covers it, and {order}. Remove one "
+        "of the two, or make that one narrower"
+    )

@@ -53,14 +53,17 @@ class Overrides:
 
     def _add(self, own_name: str, override: Override, prefix: str) -> None:
         if "*" in own_name:
-            raise ValueError("an override is for one name, not for a pattern")
+            raise ValueError("an override is for one name, not for a pattern; write one for each tool")
         if override.name is None:
             return
         original, shown = public_name(prefix, own_name), prefix + override.name
         if len(shown) > MAX_NAME_LENGTH:
-            raise ValueError(f"with its prefix, the name {shown} has more than {MAX_NAME_LENGTH} characters")
+            raise ValueError(
+                f"with its prefix, the name {shown} has more than {MAX_NAME_LENGTH} characters; choose a "
+                "shorter one"
+            )
         if shown in self._own_names:
-            raise ValueError(f"{self._own_names[shown]} gets the name {override.name} too")
+            raise ValueError(f"{self._own_names[shown]} gets the name {override.name} too; choose another")
         self._shown[original], self._originals[shown], self._own_names[shown] = shown, original, own_name
 
     def shown_name(self, original: str) -> str:

@@ -77,7 +77,7 @@ def _expression(pattern: Pattern) -> Any:
     try:
         return re2.compile(source.encode(), options)
     except re2.error:
-        raise ValueError("this pattern is too long") from None
+        raise ValueError("this pattern is too long; shorten it") from None
 
 
 def _literal_runs(pattern: Pattern) -> list[str]:

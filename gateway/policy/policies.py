@@ -255,7 +255,10 @@ class _Builder:
     def _add(self, name: str, document: Document) -> None:
         if name in self.by_backend:
             other = self.by_backend[name].document.where.file
-            raise ConfigError(Path(document.where.file), f"{other} is for {name!r} too")
+            raise ConfigError(
+                Path(document.where.file),
+                f"{other} is for {name!r} too; a backend has one policy, so merge the two files",
+            )
         require_known_checks(document, self._settings)
         local = self._settings.backends[name].command is not None
         context = Context(

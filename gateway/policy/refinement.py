@@ -89,7 +89,9 @@ def lacking(own: Effective, other: Effective, keys: Sequence[str]) -> Iterator[s
 def check_not_overridden(own: Rule, outer: Rule, label: str) -> None:
     """Raises ValueError if `outer`, which is applied later, replaces a value that `own` checks or sets."""
     if outer.set and own.set != outer.set and (own.set or own.confines or own.given()):
-        raise ValueError(f"the rule for `{label}` can never apply: {cite(outer.where)} sets that value")
+        raise ValueError(
+            f"the rule for `{label}` can never apply: {cite(outer.where)} sets that value. Remove this rule"
+        )
     if own.items and outer.items:
         check_not_overridden(own.items, outer.items, f"{label}[]")
     for name, rule in (own.properties or {}).items():

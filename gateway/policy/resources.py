@@ -166,7 +166,9 @@ class ResourceTable:
         text = _for_someone(template)
         if not template.names and "*" not in text:
             if first := self._exact.get(text):
-                raise ValueError(f"is the same URI as the one on line {first.where.line}")
+                raise ValueError(
+                    f"is the same URI as the one on line {first.where.line}; keep one of the two"
+                )
             self._exact[text] = entry
             if not entry.plain:
                 self._exact_by_lenient_form.setdefault(lenient_form(text), entry)
@@ -252,7 +254,9 @@ def _is_pattern(template: Template) -> bool:
 
 def _in_normal_form(template: Template, entry: Entry) -> Template:
     if any(part.kind in ("data", "file") for part in template.parts):
-        raise ValueError("may depend on {tenant}, {user} and {claims.NAME} alone")
+        raise ValueError(
+            "may depend on {tenant}, {user} and {claims.NAME} alone; remove the other placeholder"
+        )
     # Claims go by their position, since normalising could change a name such as https://Example.com/team.
     numbered = [
         Part("claims", str(position)) if part.kind == "claims" else part
@@ -265,7 +269,10 @@ def _in_normal_form(template: Template, entry: Entry) -> Template:
         raise ValueError("would match other callers' names too: put / or : between the claim and the *")
     uri = read_uri(text)
     if uri is None or uri.sent != text:
-        raise ValueError("can never apply: a URI with `..`, an empty segment or a backslash is never matched")
+        raise ValueError(
+            "can never apply: a URI with `..`, an empty segment or a backslash is never matched. Write it "
+            "without them"
+        )
     if uri.normal == text and not template.is_private:
         return template
     normal = Template.parse(uri.normal)

@@ -30,7 +30,11 @@ def review(policy: Policy, settings: Settings) -> Iterator[Finding]:
     tenants = known_tenants(settings)
     for entry in (entry for kind in LIST_KINDS for entry in policy.entries(kind)):
         if not entry.denies and not entry.grants:
-            yield Finding("warning", entry.where, f"{entry.key}: an empty list of grants allows nobody")
+            yield Finding(
+                "warning",
+                entry.where,
+                f"{entry.key}: an empty list of grants allows nobody; add a grant, or write `deny`",
+            )
         yield from _callers_who_lose(entry)
         for grant in entry.written_grants:
             for text in grant.mistakes(tenants):
@@ -41,7 +45,10 @@ def review(policy: Policy, settings: Settings) -> Iterator[Finding]:
         entries = [table.find(key.value) for table in policy.names.values()]
         if not any(entries):
             yield Finding(
-                "warning", key.where, f"overrides: no entry allows {key.value!r}, so nobody sees this"
+                "warning",
+                key.where,
+                f"overrides: no entry allows {key.value!r}, so nobody sees this; allow it, or remove the "
+                "override",
             )
     if defaults := policy.document.defaults:
         for text in defaults.mistakes(tenants):
@@ -49,7 +56,9 @@ def review(policy: Policy, settings: Settings) -> Iterator[Finding]:
     if not any(entry.grants for kind in ("tools", "prompts") for entry in policy.names[kind].entries):
         for name, rule in policy.document.arguments.items():
             yield Finding(
-                "warning", rule.where, f"{name}: no tool or prompt is allowed, so this never applies"
+                "warning",
+                rule.where,
+                f"{name}: no tool or prompt is allowed, so this never applies; allow one, or remove the rule",
             )
 
 

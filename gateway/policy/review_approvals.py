@@ -27,7 +27,13 @@ def needs_of_sign_in(document: Document, settings: Settings) -> Iterator[tuple[W
         return
     for grant in _written_grants(document):
         if grant.confirm == "browser":
-            yield grant.where, "`confirm: browser` refuses every call, since no issuer has `login`"
+            yield (
+                grant.where,
+                (
+                    "`confirm: browser` refuses every call, since no issuer has `login`; add that, or write "
+                    "`confirm: true`"
+                ),
+            )
         if grant.approve:
             yield (
                 grant.where,

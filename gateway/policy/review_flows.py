@@ -85,7 +85,10 @@ def flow_warnings(settings: Settings) -> Iterator[Finding]:
         actions += [each.flows.action for each in tenant.groups.values()]
         actions.append(tenant.flows.action)
     if "browser" in actions and not settings.has_login:
-        text = "flows: `action: browser` refuses every call that a rule covers, since no issuer has `login`"
+        text = (
+            "flows: `action: browser` refuses every call that a rule covers, since no issuer has `login`; "
+            "add that, or choose another action"
+        )
         yield Finding("warning", str(settings.file), text)
 
 

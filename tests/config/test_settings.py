@@ -103,3 +103,10 @@ def test_the_editor_schemas_accept_good_files_and_catch_slips():
     assert not config.is_valid(yaml.safe_load(START + "limits: {timeot: 1s}"))
     for text in ("tools: {a: alow}", "tools: {a: {confirm: maybe}}", "arguments: {a: {undr: /a}}"):
         assert not policy.is_valid(yaml.safe_load(text))
+
+
+@pytest.mark.parametrize("name", ["gateway.json", "policy.json"])
+def test_an_editor_can_describe_every_key(name):
+    schema = json.loads((ROOT / "schemas" / name).read_text())
+    for section in (schema, *schema["definitions"].values()):
+        assert [key for key, value in section["properties"].items() if "description" not in value] == []

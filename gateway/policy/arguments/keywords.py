@@ -119,10 +119,12 @@ class Keywords(Section, frozen=True, kw_only=True, rename="camel"):
         given = self.given()
         for low, high in _RANGES:
             if low in given and high in given and given[low] > given[high]:
-                raise KeyProblem(low, f"is above `{high}`, so no value can pass")
+                raise KeyProblem(low, f"is above `{high}`, so no value can pass; change one of the two")
         for key, partners in _PARTNERS.items():
             if key in given and given.keys().isdisjoint(partners):
-                raise KeyProblem(key, f"does nothing without `{'` or `'.join(partners)}`")
+                raise KeyProblem(
+                    key, f"does nothing without `{'` or `'.join(partners)}`; add that, or remove this key"
+                )
         self._check_types(implied_types(given))
 
     def _check_types(self, implied: dict[str, str]) -> None:
@@ -132,7 +134,9 @@ class Keywords(Section, frozen=True, kw_only=True, rename="camel"):
             for name, key in implied.items():
                 if name not in allowed:
                     raise KeyProblem(
-                        key, f"can never apply: it is for the type {name}, which `type` excludes"
+                        key,
+                        f"can never apply: it is for the type {name}, which `type` excludes. Remove it, or "
+                        "add that type",
                     )
         elif len(implied) > 1:
             (first_type, first), (second_type, second), *_ = implied.items()

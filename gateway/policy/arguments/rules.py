@@ -43,17 +43,24 @@ class Rule(Keywords, frozen=True, kw_only=True, dict=True):
         super().__post_init__()
         self._refuse_placeholders("set", "equals", "under", "except_", "hosts")
         if self.except_ and self.under is None:
-            raise KeyProblem("except", "needs `under`")
+            raise KeyProblem("except", "needs `under`, which names the folder that it is an exception to")
         checks = self.confines or self.given()
         if self.set and (checks or self.optional is not None):
-            raise KeyProblem("set", "fixes the value, so the other keys here can never apply")
+            raise KeyProblem("set", "fixes the value, so the other keys here can never apply; remove them")
         if not (checks or self.set or self.optional is not None):
-            raise ValueError("this rule is empty")
+            raise ValueError(
+                "this rule is empty; give a key such as `under`, `enum` or `maximum`, or `optional: true` "
+                "to leave the value free"
+            )
         if self.under is not None and self.hosts is not None:
-            raise KeyProblem("hosts", "does not go with `under`: no value is both a path and a URL")
+            raise KeyProblem(
+                "hosts", "does not go with `under`: no value is both a path and a URL. Keep one of the two"
+            )
         for root in self.under or ():
             if root.has_blank:
-                raise KeyProblem("under", "holds a variable that is empty, which would widen the folder")
+                raise KeyProblem(
+                    "under", "holds a variable that is empty, which would widen the folder; set the variable"
+                )
             if not root.parts or not (root.parts[0].kind == "data" or root.parts[0].text.startswith("/")):
                 raise KeyProblem("under", f"{str(root)!r} must start with / or {{data}}")
             if "*" in str(root):
@@ -139,7 +146,10 @@ def _compiled(schema: Json) -> Schema:
     compiled = compile_schema(schema)
     if compiled.unchecked:
         pattern = compiled.unchecked[0]
-        raise ValueError(f"the pattern {pattern!r} is too large, or cannot be matched in linear time")
+        raise ValueError(
+            f"the pattern {pattern!r} is too large, or cannot be matched in linear time. Write it without "
+            "look-arounds and back-references, or with smaller counts"
+        )
     return compiled
 
 
