@@ -8,6 +8,12 @@ _SYNTAX_HINTS = {
     "cannot start any token": "indent with spaces, not tabs, and put a value that starts with @ in quotes",
     "alias": "put a value that starts with * in quotes",
     "parsing a flow": "close each bracket, and put a value with { or [ in it in quotes",
+    "tab character": "indent with spaces, not tabs",
+    "mapping values": "check the indentation and the space after each colon, or put the value in quotes",
+    "parsing a block": "check the indentation, and that nothing follows a closing quote",
+    "simple key": "put a colon and a space after each key",
+    "parsing a quoted": "put a value that has a backslash in single quotes",
+    "scanning a quoted": "an earlier quote is not closed",
 }
 
 REMOVED_KEYS = {"large_request_share": "; delete it, as large requests now wait their turn instead"}
