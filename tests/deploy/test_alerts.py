@@ -1,5 +1,6 @@
 """Each alert fires on its trouble and is silent without it, by promtool. Samples are a minute apart."""
 
+import re
 import subprocess
 
 import yaml
@@ -93,6 +94,10 @@ CASES = [
 ]
 
 
+def filled_in(text, labels):
+    return re.sub(r"\{\{ \$labels\.(\w+) \}\}", lambda found: labels[found[1]], text)
+
+
 def scenario(alert, series, expected):
     return {
         "interval": "1m",
@@ -106,7 +111,9 @@ def test_every_alert_fires_on_its_trouble_alone(tmp_path):
     tests = []
     for alert, labels, trouble, calm in CASES:
         rule = RULES[alert]
-        firing = {"exp_labels": labels | rule["labels"], "exp_annotations": rule["annotations"]}
+        texts = {key: filled_in(text, labels) for key, text in rule["annotations"].items()}
+        assert texts.keys() == {"summary", "description"}
+        firing = {"exp_labels": labels | rule["labels"], "exp_annotations": texts}
         tests += (scenario(alert, trouble, [firing]), scenario(alert, calm, []))
     (tmp_path / "tests.yml").write_text(
         yaml.safe_dump({"rule_files": [str(FOLDER / "alerts.yml")], "tests": tests})
