@@ -60,3 +60,12 @@ def test_the_commands_and_options_that_a_page_shows_exist(page):
         assert command, name
         known = {option for parameter in command.params for option in parameter.opts}
         assert set(re.findall(r" (--?[a-z-]+)", rest)) <= known, name + rest
+
+
+def test_help_describes_every_command_in_full_and_every_option():
+    context = click.Context(main)
+    for name in main.list_commands(context):
+        command = main.get_command(context, name)
+        assert not command.get_short_help_str(limit=63).endswith("..."), name
+        options = [each for each in command.params if isinstance(each, click.Option)]
+        assert [option.name for option in options if not option.help] == [], name

@@ -45,4 +45,7 @@ class _Commands(click.Group):
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def main() -> None:
-    """A security gateway for the Model Context Protocol."""
+    """A security gateway for the Model Context Protocol.
+
+    To try it, run `mcp-gateway dev`. To put your own servers behind it, run `mcp-gateway init mcp.json`.
+    """

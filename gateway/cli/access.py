@@ -15,11 +15,11 @@ from gateway.ops.users import last_known_caller
 
 @click.command()
 @gateway_options
-@click.option("--user", metavar="ID|NAME", help="What this person may use, by their latest token.")
-@click.option("--group", metavar="NAME", help="What a member of this group may use.")
-@click.option("--tool", metavar="NAME", help="Who may use this tool: its grants, and the people they fit.")
-@click.option("--tenant", metavar="NAME")
-@click.option("--backend", metavar="NAME")
+@click.option("--user", metavar="ID|NAME", help="Show what this person may use, by their latest token.")
+@click.option("--group", metavar="NAME", help="Show what a member of this group may use.")
+@click.option("--tool", metavar="NAME", help="Show who may use this tool.")
+@click.option("--tenant", metavar="NAME", help="Show only this tenant's rows.")
+@click.option("--backend", metavar="NAME", help="Show only this backend's rows.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 def command(config: Path, admin: Address | None, as_json: bool, as_csv: bool, **chosen: str | None) -> None:
     """Show who may use what. With no option, it lists every grant of every tool."""

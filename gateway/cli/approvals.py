@@ -14,12 +14,12 @@ from gateway.ops.reports import ApprovalRow, ApprovalsRequest, DecisionRequest
 
 @click.command()
 @gateway_options
-@click.option("--tenant", metavar="NAME", help="List only this tenant's.")
+@click.option("--tenant", metavar="NAME", help="List only this tenant's calls.")
 @click.option("--show", metavar="ID", help="Print one call with its arguments.")
 @click.option(
-    "--approve", metavar="ID", help="Approve it in place of its approvers. This is for emergencies."
+    "--approve", metavar="ID", help="Approve this call in place of its approvers. This is for emergencies."
 )
-@click.option("--deny", metavar="ID", help="Deny it.")
+@click.option("--deny", metavar="ID", help="Deny this call.")
 def command(
     config: Path,
     admin: Address | None,
@@ -29,7 +29,7 @@ def command(
     approve: str | None,
     deny: str | None,
 ) -> None:
-    """List the calls that wait for confirmation or approval, or decide one."""
+    """List the calls that wait for a person, or decide one."""
     if sum(option is not None for option in (tenant, show, approve, deny)) > 1:
         raise click.UsageError("Give only one of --tenant, --show, --approve and --deny.")
     if approve is not None:

@@ -23,16 +23,21 @@ EVERYTHING = 10**9
 
 @click.command()
 @gateway_options
-@click.option("--user", metavar="ID|NAME")
-@click.option("--tenant", metavar="NAME")
-@click.option("--tool", metavar="NAME", help="As clients see it, or as its backend does.")
-@click.option("--backend", metavar="NAME")
-@click.option("--method", metavar="NAME", help="Such as tools/call or admin/disable.")
-@click.option("--outcome", metavar="WORD", help="Such as policy or timeout.")
-@click.option("--text", metavar="TEXT", help="Lines that hold this anywhere.")
+@click.option("--user", metavar="ID|NAME", help="Only this user's lines.")
+@click.option("--tenant", metavar="NAME", help="Only this tenant's lines.")
+@click.option(
+    "--tool", metavar="NAME", help="Only this tool, by the name that clients see or by the backend's own."
+)
+@click.option("--backend", metavar="NAME", help="Only this backend's lines.")
+@click.option("--method", metavar="NAME", help="Only this method, such as tools/call or admin/disable.")
+@click.option("--outcome", metavar="WORD", help="Only this outcome, such as policy or timeout.")
+@click.option("--text", metavar="TEXT", help="Only lines that hold this text, in the same letter case.")
 @click.option("--denied", is_flag=True, help="Only refusals.")
 @click.option(
-    "--since", type=Duration.parse, metavar="TIME", help="Such as 1d. The default is all that is kept."
+    "--since",
+    type=Duration.parse,
+    metavar="TIME",
+    help="Only lines this recent, such as 1d. The default is all that is kept.",
 )
 @click.option(
     "--limit",

@@ -24,7 +24,10 @@ from gateway.policy.policies import Policies
 @user_option
 @click.option("--strict", is_flag=True, help="Fail on warnings too.")
 def command(config: Path, live: bool, tenant: str | None, user: str, strict: bool) -> None:
-    """Validate the config and the policies, and run the policies' tests."""
+    """Validate the config and policies, and run their tests.
+
+    Exits with 1 if there is an error.
+    """
     if live:
         from gateway.ops.check_login import check_logins  # Its libraries are slow to import.
 

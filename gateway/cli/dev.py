@@ -20,9 +20,13 @@ _BACKEND = "dev"
 
 
 @click.command("dev", context_settings={"allow_interspersed_args": False})
-@click.option("--port", type=click.IntRange(0, 65535), help=f"Default: {DEFAULT_PORT}, or any free one.")
+@click.option(
+    "--port",
+    type=click.IntRange(0, 65535),
+    help=f"The port to serve on. The default is {DEFAULT_PORT}, or a free one if that is taken.",
+)
 @click.option("--origin", multiple=True, help="A browser origin to allow. May be repeated.")
-@click.option("--no-sandbox", is_flag=True, help="Do not confine the command.")
+@click.option("--no-sandbox", is_flag=True, help="Run the command with no sandbox.")
 @click.argument("server", nargs=-1, type=click.UNPROCESSED, metavar="[-- COMMAND... | URL]")
 def command(port: int | None, origin: tuple[str, ...], no_sandbox: bool, server: tuple[str, ...]) -> None:
     """Try the gateway on loopback, with no config.

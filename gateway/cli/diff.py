@@ -32,7 +32,11 @@ _VERBS = {"gain": "gained by", "loss": "lost by", "change": "for"}
 def command(
     config: Path, admin: Address | None, as_json: bool, since: float, exit_code: bool, folder: Path
 ) -> None:
-    """Show who would gain and lose what under the policies in FOLDER, and which recent calls would change."""
+    """Show what a change of policies would do.
+
+    It compares the config's policies with those in FOLDER: who would gain and lose what, and which recent
+    calls would be decided otherwise.
+    """
     settings, stand_ins = load_settings_without_secrets(config)
     sides, usage = Sides.load(settings, stand_ins, folder), UsageReport()
     if admin or os.access(settings.data_dir, os.X_OK):

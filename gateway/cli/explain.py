@@ -43,21 +43,39 @@ def _json_object(text: str) -> Json:
 
 @click.command()
 @config_option
-@click.option("--token", metavar="TOKEN", help="A token to validate and use as the caller; - reads it.")
+@click.option(
+    "--token",
+    metavar="TOKEN",
+    help="A token to validate and use as the caller. With -, it is read from standard input.",
+)
 @click.option("--tenant", metavar="NAME", help="The caller's tenant, in place of a token.")
-@click.option("--user", metavar="ID|NAME")
-@click.option("--client", metavar="ID")
-@click.option("--scope", "scopes", metavar="SCOPE", multiple=True, help="May be repeated.")
-@click.option("--group", "groups", metavar="NAME", multiple=True, help="May be repeated.")
+@click.option("--user", metavar="ID|NAME", help="The caller, by id or by name.")
+@click.option("--client", metavar="ID", help="The caller's OAuth client.")
+@click.option(
+    "--scope", "scopes", metavar="SCOPE", multiple=True, help="A scope of the caller. May be repeated."
+)
+@click.option(
+    "--group", "groups", metavar="NAME", multiple=True, help="A group of the caller. May be repeated."
+)
 @claims_option
-@click.option("--tool", metavar="NAME", help="As clients see it, or as its backend does.")
-@click.option("--prompt", metavar="NAME")
-@click.option("--resource", metavar="URI")
-@click.option("--backend", metavar="NAME", help="Needed only if several have the name.")
-@click.option("--endpoint", metavar="NAME", default="", help="An endpoint, or a backend for its own URL.")
+@click.option(
+    "--tool", metavar="NAME", help="The tool, by the name that clients see or by the backend's own."
+)
+@click.option("--prompt", metavar="NAME", help="The prompt to get, in place of a tool.")
+@click.option("--resource", metavar="URI", help="The resource to read, in place of a tool.")
+@click.option("--backend", metavar="NAME", help="The backend to ask about, if several have that name.")
+@click.option(
+    "--endpoint",
+    metavar="NAME",
+    default="",
+    help="The endpoint that is called, or a backend's name for its own URL.",
+)
 @click.option("--arguments", type=_json_object, metavar="JSON", help="The call's arguments.")
 @click.option(
-    "--after", metavar="TOOL", multiple=True, help="A tool that was called before. May be repeated."
+    "--after",
+    metavar="TOOL",
+    multiple=True,
+    help="A tool that was called before, for flow rules. May be repeated.",
 )
 @click.option("--offline", is_flag=True, help="Ask neither the backend nor Redis about the call.")
 def command(

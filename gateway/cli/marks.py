@@ -21,13 +21,19 @@ _DOUBTS: dict[Doubt, str] = {
 
 @click.command()
 @gateway_options
-@click.option("--user", metavar="ID|NAME", required=True)
-@click.option("--tenant", metavar="NAME", help="Needed only if several have such a user.")
-@click.option("--clear", is_flag=True, help="Clear them. The user should start a new conversation first.")
+@click.option("--user", metavar="ID|NAME", required=True, help="The user, by id or by name.")
+@click.option("--tenant", metavar="NAME", help="The user's tenant, if several tenants have that user.")
+@click.option(
+    "--clear", is_flag=True, help="Clear the marks. The user should start a new conversation first."
+)
 def command(
     config: Path, admin: Address | None, as_json: bool, user: str, tenant: str | None, clear: bool
 ) -> None:
-    """Show or clear the marks that flow rules keep of what a user's model has read."""
+    """Show or clear what a user's model is known to have read.
+
+    Flow rules mark a user whose model has read untrusted text or private data, and then ask before calls
+    that could do harm.
+    """
     report = ask(config, admin, CLEAR_MARKS if clear else MARKS, MarksRequest(tenant=tenant, user=user))
     if as_json:
         print_json(report)

@@ -31,7 +31,7 @@ _COLOURS = {"+": "green", "-": "red"}
 @click.option("--yes", "-y", is_flag=True, help="Record without asking.")
 @click.option("--remove", is_flag=True, help="Stop pinning. Deleting tools.lock does not do that.")
 @click.option(
-    "--backend", "backends", metavar="NAME", multiple=True, help="Pin only this one. May be repeated."
+    "--backend", "backends", metavar="NAME", multiple=True, help="Pin only this backend. May be repeated."
 )
 @click.option("--keep", is_flag=True, help="Add to the present pins, in place of replacing them.")
 @click.option(
@@ -60,7 +60,11 @@ def command(
     tenants: tuple[str, ...],
     user: str,
 ) -> None:
-    """Review the backends' tools, prompts, skills and instructions, and record them in tools.lock."""
+    """Review the backends' tools, and record them in tools.lock.
+
+    Prompts, skills and instructions are recorded too. From then on, whatever is new or has changed is
+    kept from clients until you run this again.
+    """
     if remove:
         if tenants or user != DEFAULT_USER:
             raise click.UsageError("--remove ends pinning for everyone, so it takes no --tenant or --user.")

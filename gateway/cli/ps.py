@@ -13,11 +13,14 @@ from gateway.ops.reports import InstanceRow, InstancesRequest
 
 @click.command()
 @gateway_options
-@click.option("--backend", metavar="NAME")
-@click.option("--tenant", metavar="NAME")
-@click.option("--user", metavar="ID|NAME")
+@click.option("--backend", metavar="NAME", help="List only this backend's instances.")
+@click.option("--tenant", metavar="NAME", help="List only this tenant's instances.")
+@click.option("--user", metavar="ID|NAME", help="List only this user's instances.")
 def command(config: Path, admin: Address | None, as_json: bool, **chosen: str | None) -> None:
-    """List the running instances of the backends: whose each is, and what it uses."""
+    """List the backends' running instances, and whose they are.
+
+    An instance is a child process, or a session with an HTTP server.
+    """
     running = ask(config, admin, PS, InstancesRequest(**chosen))
     if as_json:
         print_json(running)

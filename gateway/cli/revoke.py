@@ -19,15 +19,20 @@ from gateway.ops.revoke import NotRevoked, describe_revocation
 
 @click.command()
 @config_option
-@click.option("--tenant", metavar="NAME", help="Alone, the whole tenant.")
+@click.option(
+    "--tenant", metavar="NAME", help="The tenant. With no other option, all of its users are shut out."
+)
 @click.option("--user", metavar="ID|NAME", help="One user of that tenant, by id or by name.")
 @click.option("--client", metavar="ID", help="An OAuth client; with --tenant or --user, only for them.")
-@click.option("--token-id", metavar="ID", help="One token, by its `jti`.")
+@click.option("--token-id", metavar="ID", help="One token, by its `token_id` in the audit log.")
 @click.option("--force", is_flag=True, help="Exit with 0 even if the gateway has never seen the target.")
 @click.option("--undo", is_flag=True, help="Lift the revocation that was made with the same options.")
 @click.option("--list", "listing", is_flag=True, help="Show the revocations in force.")
 def command(config: Path, force: bool, undo: bool, listing: bool, **target: str | None) -> None:
-    """Shut out a tenant, user, client or token at once, open streams included."""
+    """Shut out a tenant, user, client or token at once.
+
+    Their running calls and open streams end too. It holds until you give the same options with --undo.
+    """
     settings = settings_for_steering(config, also=("redis", "issuers"))
     if listing:
         if undo or force or any(value is not None for value in target.values()):

@@ -31,7 +31,10 @@ KEYS_FOR_THE_API = ("listen", "admin", "secret", "data_dir", "policies")
 def gateway_options(command: F) -> F:
     """Adds the parameters `config`, `admin` and `as_json`."""
     admin_option = click.option(
-        "--admin", type=Address.parse, metavar="HOST:PORT", help="The admin port, if not the config's."
+        "--admin",
+        type=Address.parse,
+        metavar="HOST:PORT",
+        help="The gateway's admin address. The default is `admin` in the config.",
     )
     return config_option(admin_option(json_option(command)))
 

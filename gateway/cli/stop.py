@@ -13,9 +13,9 @@ from gateway.ops.reports import InstancesRequest
 
 @click.command()
 @gateway_options
-@click.option("--backend", metavar="NAME", required=True)
-@click.option("--tenant", metavar="NAME", help="Only this tenant's.")
-@click.option("--user", metavar="ID|NAME", help="Only this user's.")
+@click.option("--backend", metavar="NAME", required=True, help="The backend whose instances are stopped.")
+@click.option("--tenant", metavar="NAME", help="Stop only this tenant's instances.")
+@click.option("--user", metavar="ID|NAME", help="Stop only this user's instances.")
 def command(config: Path, admin: Address | None, as_json: bool, **chosen: str | None) -> None:
     """End instances of a backend, and their running calls. The next call starts a new one."""
     stopped = ask(config, admin, STOP, InstancesRequest(**chosen))

@@ -26,16 +26,42 @@ _KEYS = click.Choice(["tokens", "assertions"])
 
 @click.command()
 @config_option
-@click.option("--tenant", type=Name.parse, metavar="NAME", help="Optional if the issuer has one tenant.")
+@click.option(
+    "--tenant",
+    type=Name.parse,
+    metavar="NAME",
+    help="The user's tenant. Leave it out if the issuer has only one.",
+)
 @click.option("--user", type=Name.parse, metavar="NAME", help="The user or service account.")
-@click.option("--scope", "scopes", type=Scope.parse, metavar="SCOPE", multiple=True, help="May be repeated.")
-@click.option("--group", "groups", type=Name.parse, metavar="NAME", multiple=True, help="May be repeated.")
+@click.option(
+    "--scope",
+    "scopes",
+    type=Scope.parse,
+    metavar="SCOPE",
+    multiple=True,
+    help="A scope that the token holds. May be repeated.",
+)
+@click.option(
+    "--group",
+    "groups",
+    type=Name.parse,
+    metavar="NAME",
+    multiple=True,
+    help="A group that the user is in. May be repeated.",
+)
 @click.option("--client", type=Name.parse, metavar="ID", help="The OAuth client that policies see.")
 @claims_option
 @click.option("--endpoint", metavar="NAME", default="", help="The only endpoint or backend that it works at.")
-@click.option("--ttl", type=Duration.parse, metavar="TIME", default="1h", show_default=True, help="Lifetime.")
+@click.option(
+    "--ttl",
+    type=Duration.parse,
+    metavar="TIME",
+    default="1h",
+    show_default=True,
+    help="How long the token is valid, such as 30d.",
+)
 @click.option("--rotate", type=_KEYS, help="Sign with a new key from now on. The old keys stay valid.")
-@click.option("--retire", type=_KEYS, help="Drop the old keys, and with them all that they signed.")
+@click.option("--retire", type=_KEYS, help="Drop the old keys, so that all that they signed stops working.")
 @click.option("--list", "listing", is_flag=True, help="Show the tokens that have been minted.")
 @json_option
 def command(
@@ -53,7 +79,11 @@ def command(
     listing: bool,
     as_json: bool,
 ) -> None:
-    """Mint a token from the gateway's own key, list those minted, or rotate that key."""
+    """Make a token for a program, or for trying things out.
+
+    The gateway signs it with its own key, so the config needs `issuer: local`. With --list, --rotate or
+    --retire, no token is made.
+    """
     settings = load_settings(config, backends=False)
     if listing:
         if rotate or retire or scopes or groups or client or claims or endpoint:
