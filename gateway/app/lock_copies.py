@@ -50,7 +50,7 @@ class LockCopies:
         try:
             lock = None if content is None else parse_lock(content, Path("Redis"))
         except ConfigError as error:
-            log.error("%s; all tools are withheld until `pin` is run", error)
+            log.error("%s; all tools are withheld until you run `mcp-gateway pin`", error)
             return Lock(version=2, backends={})
         return lock if lock and lock.pinning else None
 
@@ -67,7 +67,12 @@ class LockCopies:
             await asyncio.to_thread(keep_lock, settings, lock)
         except ConfigError as error:
             if str(error) != self._problem:
-                log.error("%s; until it can be, a restart without %s would end pinning", error, LOCK_NAME)
+                log.error(
+                    "%s; no spare copy of the pins is kept, so a restart without %s would end pinning. "
+                    "Make `data_dir` writable",
+                    error,
+                    LOCK_NAME,
+                )
             self._problem = str(error)
         else:
             self._kept, self._problem = lock, ""

@@ -118,7 +118,10 @@ class Reloader:
         if is_retry and problems and problems == self._problems:
             return
         for unexpected in (error for error in errors if not isinstance(error, ConfigError)):
-            log.error("an unexpected error in a reload", exc_info=unexpected)
+            log.error(
+                "a reload failed unexpectedly, which is a bug; the last good files stay in force",
+                exc_info=unexpected,
+            )
         self._report(problems)
         RELOADS.labels("failed" if problems else "ok").inc()
         caveat = "; each part named above keeps its last good version" if problems else ""
@@ -129,7 +132,11 @@ class Reloader:
         policies = self._config.policies.by_backend
         for name in self._config.settings.backends:
             if name in had_policy and name not in policies:
-                log.warning("no policy file is for %r any longer, so it allows nothing", name)
+                log.warning(
+                    "no policy file is for %r any longer, so it allows nothing; restore the file unless "
+                    "that was meant",
+                    name,
+                )
 
     async def _apply(self, loaded: _Loaded) -> list[Exception]:
         """If the gateway refuses the new config, the policies are still applied, under the old one."""
@@ -184,7 +191,7 @@ class Reloader:
     def _report_unstable(self) -> None:
         unstable = self._files.unstable
         for path in sorted(unstable - self._unstable):
-            log.warning("%s keeps changing, so it is not reloaded; SIGHUP takes it as it is", path)
+            log.warning("%s keeps changing, so it is not reloaded; send SIGHUP to load it as it is", path)
         self._unstable = unstable
         RELOAD_FAILED.set(bool(self._problems or unstable))
 

@@ -280,7 +280,11 @@ class InstancePool:
     async def _replace_if_frozen(self, instance: Instance, abandoned: Call) -> None:
         try:
             if instance.adapter and await is_frozen(instance.adapter, abandoned) and instance in self._all:
-                log.warning("backend %s: %s has stopped answering", self.name, instance.describe())
+                log.warning(
+                    "backend %s: %s has stopped answering, and will be replaced",
+                    self.name,
+                    instance.describe(),
+                )
                 self.last_failure = BackendError("it has stopped answering", time.time(), instance.key.tenant)
                 self._stop(instance, "frozen")
         finally:
@@ -357,7 +361,11 @@ class InstancePool:
     def _evict(self, instance: Instance, limit: str) -> asyncio.Task[None]:
         if instance.used and not self._sharing.stateless:
             log.warning(
-                "backend %s: %s is stopped early to stay within %s", self.name, instance.describe(), limit
+                "backend %s: %s is stopped early to stay within %s; if that happens often, raise that "
+                "limit or shorten `idle`",
+                self.name,
+                instance.describe(),
+                limit,
             )
         if instance.subscriptions:
             self._evicted_subscribers.put(instance.key, True, self.settings.idle)
@@ -373,7 +381,7 @@ class InstancePool:
         except Failure as error:
             failure = error
         except Exception as error:
-            log.exception("backend %s: an instance could not be started", self.name)
+            log.exception("backend %s: an instance could not be started, which is a bug", self.name)
             failure = internal_failure(error)
         else:
             instance.adapter, adapter.key = adapter, instance.key

@@ -34,7 +34,7 @@ def _finished(task: asyncio.Task[Any]) -> None:
     _running.discard(task)
     if not task.cancelled() and task.exception():
         FAILURES.labels("other").inc()
-        log.error("a background task failed", exc_info=task.exception())
+        log.error("a background task failed, which is a bug", exc_info=task.exception())
 
 
 def supervise(name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> asyncio.Task[None]:
@@ -52,7 +52,7 @@ def supervise(name: str, work: Callable[[], Coroutine[Any, Any, None]]) -> async
                 return await work()
             except Exception:
                 FAILURES.labels(name).inc()
-                log.exception("the background task %r failed, and will be restarted", name)
+                log.exception("the background task %r failed, and will be restarted; this is a bug", name)
             failures = 1 if time.monotonic() - began > STABLE_SECONDS else failures + 1
             await asyncio.sleep(back_off(failures))
 

@@ -47,7 +47,7 @@ class Timers:
                 bucket.popitem()[0]()
             except Exception:  # The other deadlines of this tick must still fire.
                 FAILURES.labels("other").inc()
-                log.exception("a timer's callback failed")
+                log.exception("a timer's callback failed, which is a bug")
 
 
 timers = Timers()

@@ -181,7 +181,9 @@ class View(msgspec.Struct, frozen=True):
         item.is_pinned = self.config.policies.pinned(backend, item.definition, kind)
         item.pin_checked_at = self.config.version
         if not item.is_pinned:
-            report_withheld(backend, item.name, "unpinned", "it is new or changed; review it with `pin`")
+            report_withheld(
+                backend, item.name, "unpinned", "it is new or changed; review it with `mcp-gateway pin`"
+            )
 
     def decide_resource(self, uri: str) -> tuple[str, dict[str, Decision]]:
         """The URI to send on, and the decision of each backend that has the most specific pattern for it."""
@@ -210,7 +212,9 @@ class View(msgspec.Struct, frozen=True):
         lock = self.config.policies.lock
         if lock is None or lock.allows_skill(backend, skill.listed):
             return True
-        report_withheld(backend, skill.name, "unpinned", "it is new or changed; review it with `pin`")
+        report_withheld(
+            backend, skill.name, "unpinned", "it is new or changed; review it with `mcp-gateway pin`"
+        )
         return False
 
     def pinned_digests(self, backend: str, uri: str) -> frozenset[str]:
@@ -224,7 +228,9 @@ class View(msgspec.Struct, frozen=True):
             return False
         if self.config.policies.pinned_instructions(backend, instructions):
             return True
-        report_withheld(backend, "instructions", "unpinned", "they have changed; review them with `pin`")
+        report_withheld(
+            backend, "instructions", "unpinned", "they have changed; review them with `mcp-gateway pin`"
+        )
         return False
 
 

@@ -95,7 +95,12 @@ class McpEndpoint:
         resource = self._authenticator.resource
         if refusal.missing_scopes:
             raise resource.insufficient_scope(caller, refusal.missing_scopes)
-        raise resource.not_admitted(caller, "This caller may not use this endpoint.", refusal.why)
+        raise resource.not_admitted(
+            caller,
+            "This caller may not use this endpoint. Ask the gateway's operator for access, or use its main "
+            "URL.",
+            refusal.why,
+        )
 
     def _post(self, exchange: HttpExchange, body: Any) -> Awaitable[None]:
         if type(body) is list:

@@ -77,7 +77,7 @@ class EventBus:
             except Exception:
                 # The other subscribers must still get it, since it may end a call or revoke a user.
                 FAILURES.labels("event").inc()
-                log.exception("a subscriber to %s failed", type(event).__name__)
+                log.exception("the event %s could not be handled, which is a bug", type(event).__name__)
 
     def clear(self) -> None:
         self._handlers.clear()

@@ -31,7 +31,11 @@ def _stored_secret(path: Path) -> str:
 
     def generate() -> bytes:
         if path.with_name("accounts.sqlite").exists():
-            log.error("%s is missing, so a new one is made, which opens no connected account", path)
+            log.error(
+                "%s is missing, so a new secret is made, and users must connect their accounts again; to "
+                "avoid that, restore the file and restart",
+                path,
+            )
         return secrets.token_urlsafe(32).encode()
 
     try:

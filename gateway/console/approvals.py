@@ -71,7 +71,7 @@ class ApprovalPages:
         session, form = await self._sessions.read_form(request)
         call, choice = await self._find(request, session), form.get("choice")
         if choice not in ("approve", "deny"):
-            raise Refusal("malformed", "The form says neither yes nor no.", status=400)
+            raise Refusal("malformed", "The form says neither yes nor no. Open the link again.", status=400)
         record = audit_of(request.scope).record
         record.tool = choice
         if choice == "approve":

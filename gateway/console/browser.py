@@ -115,7 +115,11 @@ class BrowserLogin:
         pending = PendingLogin(issuer, asked, int(time.time()) + ATTEMPT_SECONDS, payload)
         sealed = self._sealer.seal_text(msgspec.msgpack.encode(pending), "login", state)
         if len(sealed) > MAX_COOKIE_SIZE:
-            raise Refusal("malformed", "The request to sign in is too long.", status=400)
+            raise Refusal(
+                "malformed",
+                "The request to sign in is too long. Ask the gateway's operator for help.",
+                status=400,
+            )
         response = RedirectResponse(await login.authorization_url(asked, state, offline), 303)
         self.cookies.set(response, state, sealed, ATTEMPT_SECONDS)
         earlier = list(filter(_STATE.fullmatch, self.cookies.names(request)))

@@ -184,7 +184,11 @@ class BrowserSessions(SessionStore):
     async def _issuer_chosen(self, request: Request) -> Response:
         issuer = request.query_params.get("issuer", "")
         if issuer not in self._browser.logins:
-            raise Refusal("not_found", "There is no such place to sign in.", status=404)
+            raise Refusal(
+                "not_found",
+                "There is no such place to sign in. Open the page again, and choose from its list.",
+                status=404,
+            )
         return await self._browser.start(request, issuer, "session", request.query_params.get("next", ""))
 
     async def _signed_in(self, request: Request) -> Response:

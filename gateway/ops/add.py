@@ -142,7 +142,7 @@ def with_entry(text: str, name: str, entry: Json) -> str:
     before = yaml.load(text, yaml.BaseLoader)
     backends = before.get("backends") if isinstance(before.get("backends"), dict) else {}
     if name in backends:
-        raise OperationError(f"The config already has a backend {name!r}.")
+        raise OperationError(f"The config already has a backend {name!r}. Choose another name.")
     changed = _inserted(text if text.endswith("\n") else text + "\n", name, entry)
     expected = before | {"backends": backends | yaml.load(one_line({name: entry}), yaml.BaseLoader)}
     try:

@@ -154,7 +154,10 @@ class History:
         """Files are deleted whole, so one may still hold lines that are past their age."""
         history = self._config.settings.history
         if history == "off":
-            raise OperationError("No history is kept, since the config says `history: off`.")
+            raise OperationError(
+                "No history is kept, since the config says `history: off`. Search the audit log itself, or "
+                "remove that line."
+            )
         return max(since, time.time() - history.age)
 
     async def search(self, operator: Operator, request: AuditRequest) -> AuditPage:

@@ -170,7 +170,11 @@ class Output:
         if "statusMessage" in value:
             value = Frame(self._untrusted_from).around_field(value, "statusMessage")
         if (size := len(encode(value))) > self.limit:
-            raise Failure("output_size", f"The backend sent {size} bytes, and the bound is {self.limit}.")
+            raise Failure(
+                "output_size",
+                f"The backend sent {size} bytes, and the bound is {self.limit}. The gateway's operator can "
+                "raise `output_size`.",
+            )
         return value
 
     def questions(self, asked: object) -> Json:

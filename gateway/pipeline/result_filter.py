@@ -104,7 +104,10 @@ class ResultFilter(msgspec.Struct):
 
     def _redacted_resource(self, result: Json, resource: ResourceRules) -> Json:
         if resource.pinned_digests and not digests_in(result) <= resource.pinned_digests:
-            message = "This file of a skill was withheld: it has changed since the skill was reviewed."
+            message = (
+                "This file of a skill was withheld: it has changed since the skill was reviewed. The "
+                "gateway's operator can review it again."
+            )
             raise Failure("unpinned", message, detail="review it with `pin`")
         redacted = self.redactor.json(result)
         if redacted is result or not resource.is_skill_file:
@@ -112,7 +115,10 @@ class ResultFilter(msgspec.Struct):
         # Under `redact` or `untrusted` no digest is given out. Otherwise the client's one must stay true.
         has_digest = not (self.redactor.detectors or self.untrusted_from)
         if has_digest and digests_in(redacted) != digests_in(result):
-            message = "This file of a skill was withheld: it holds a secret of its backend's."
+            message = (
+                "This file of a skill was withheld: it holds a secret of its backend's. Tell the gateway's "
+                "operator."
+            )
             raise Failure("redaction", message)
         return redacted
 

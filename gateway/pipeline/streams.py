@@ -288,7 +288,11 @@ class ClientStream:
         if name in self._watched or self._ended.done():
             return
         if self._hub.watched_by_user[user] >= MAX_WATCHED:
-            raise Failure("subscriptions", f"A user may have {MAX_WATCHED} subscriptions.", code=OVER_LIMIT)
+            raise Failure(
+                "subscriptions",
+                f"A user may have {MAX_WATCHED} subscriptions. End some first.",
+                code=OVER_LIMIT,
+            )
         self._hub.watched_by_user[user] += 1
         self._watched[name] = subscriber
         attempt = self._hub.subscriptions.join(subscriber)

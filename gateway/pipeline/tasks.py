@@ -41,5 +41,9 @@ async def task_status(output: Output, task: Json, sealed_id: str) -> Json:
         except Failure as failure:
             status["result"] = tool_error(failure.message)
     if (size := len(encode(without(status, "taskId")))) > output.limit:
-        raise Failure("output_size", f"The task's status has {size} bytes, and the bound is {output.limit}.")
+        raise Failure(
+            "output_size",
+            f"The task's status has {size} bytes, and the bound is {output.limit}. The gateway's operator "
+            "can raise `output_size`.",
+        )
     return status

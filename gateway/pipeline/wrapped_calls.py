@@ -13,7 +13,7 @@ def check_wrapped_call(wrapper: str, target: Target) -> None:
     """Raises Failure unless the tool may be run through this wrapper."""
     assert target.item
     if not is_visible_to("model", target.item.listed):
-        raise Failure("wrong_wrapper", "This tool is only for the pages of its own app.")
+        raise Failure("wrong_wrapper", "This tool is only for the pages of its own app. Choose another tool.")
     if wrapper != CALL_READ_TOOL:
         return
     hints, labels = object_at(target.item.listed, "annotations"), target.decision.labels

@@ -20,7 +20,11 @@ _NO_BACKEND_TIME = -1
 _SECONDS = (0.0002, 0.001, 0.005, 0.02, 0.05, 0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 120, 300)
 _BYTES = (256, 1024, 4096, 16384, 65536, 2**18, 2**20, 2**22, 2**24)
 _HISTOGRAMS = (
-    ("mcp_gateway_overhead_seconds", "Time in the gateway, less the backend's and the user's", _SECONDS),
+    (
+        "mcp_gateway_overhead_seconds",
+        "Time that a request spent in the gateway, without its waits for the backend and the user",
+        _SECONDS,
+    ),
     ("mcp_gateway_backend_seconds", "Time spent waiting for the backend", _SECONDS),
     ("mcp_gateway_request_bytes", "Size of request bodies", _BYTES),
     ("mcp_gateway_response_bytes", "Size of response bodies", _BYTES),
@@ -90,12 +94,14 @@ class RequestMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         labels = ["method", "backend", "tool", "decision", "outcome", "tenant"]
-        requests = CounterMetricFamily("mcp_gateway_requests", "Requests, refused ones too", labels=labels)
+        requests = CounterMetricFamily(
+            "mcp_gateway_requests", "Requests that have ended, including refused ones", labels=labels
+        )
         for values, series in self._series.items():
             requests.add_metric(values, series.requests)
         yield requests
         truncated = CounterMetricFamily(
-            "mcp_gateway_truncations", "Results that were cut", labels=["backend"]
+            "mcp_gateway_truncations", "Results that were cut to `output_size`", labels=["backend"]
         )
         for backend, count in self._truncated.items():
             truncated.add_metric([backend], count)

@@ -37,7 +37,10 @@ def tracing() -> "Iterator[Tracer | None]":
         flushing.start()
         flushing.join(FLUSH_SECONDS)
         if flushing.is_alive():
-            log.warning("the collector did not take the last spans")
+            log.warning(
+                "the collector did not take the last spans, so they are lost; check "
+                "OTEL_EXPORTER_OTLP_ENDPOINT"
+            )
 
 
 def _variable(*names: str) -> str:

@@ -94,5 +94,8 @@ class BodyReader:
 def _check_size(size: int, context: CallerContext) -> None:
     context.audit.record.request_bytes = size
     if size > context.limits.request_size:
-        message = f"The body is larger than {context.limits.request_size} bytes."
+        message = (
+            f"The body is larger than {context.limits.request_size} bytes. Send less, or ask the gateway's "
+            "operator to raise `request_size`."
+        )
         raise Refusal("request_size", message, code=INVALID_REQUEST, status=413)

@@ -61,7 +61,10 @@ class Certificate:
                 try:
                     self.context = await asyncio.to_thread(self._load)
                 except ConfigError as error:
-                    log.error("the previous certificate stays in force: %s", error)
+                    log.error(
+                        "the new certificate cannot be used, so the previous certificate stays in force: %s",
+                        error,
+                    )
                 else:
                     log.info("the certificate in %s is now in force", self._files.cert)
             previous = content

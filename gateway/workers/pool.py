@@ -27,7 +27,9 @@ JOB_SECONDS = 60
 """The checks have shorter limits of their own. This one is for a worker that has stopped altogether."""
 
 log = logging.getLogger(__name__)
-JOBS = CounterMetric("mcp_gateway_worker_jobs_total", "Jobs that were given to worker processes", ["result"])
+JOBS = CounterMetric(
+    "mcp_gateway_worker_jobs_total", "Large messages that were given to worker processes", ["result"]
+)
 
 
 class Turns:

@@ -68,7 +68,7 @@ async def test_each_bound_refuses_and_evicts_nothing(queue, monkeypatch):
     with pytest.raises(Failure, match="this user already has 2"):
         await queue.add(request_of())
     await queue.add(request_of(BOB))
-    with pytest.raises(Failure, match="this organisation already has 3"):
+    with pytest.raises(Failure, match="this organization already has 3"):
         await queue.add(request_of(BOB))
     await queue.add(request_of(caller("globex")))
     with pytest.raises(Failure, match="this gateway already has 4"):

@@ -244,7 +244,7 @@ async def test_an_operator_who_signs_in_is_confined_to_their_tenant(provider, st
         ({"tenant": "acme", "unless": {"groups": ["guests"]}}, "everyone in the tenant"),
         ({"tenant": "acme", "groups": ["a"], "scopes": ["admin"]}, "has no scopes"),
         ({"tenant": "acme", "clients": ["a"]}, "has no clients"),
-        ({"tenant": "acme", "tenants": ["acme"]}, "`tenants` has no place"),
+        ({"tenant": "acme", "tenants": ["acme"]}, "so remove `tenants`"),
     ],
 )
 def test_an_entry_that_could_admit_too_many_does_not_load(tmp_path, entry, message):

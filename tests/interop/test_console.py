@@ -122,7 +122,7 @@ async def test_a_large_company(company, provider, chromium, monkeypatch):
         "people": "1 to 50 of 400",
         person: "crm_export_everything",
         "audit": "Older",
-        "approvals": "With approvers",
+        "approvals": "Waits for approvers",
         "access": "1 to 50 of 1,0",
     }
     assert {path.partition("?")[0] for path in paths} == {

@@ -124,7 +124,11 @@ class AccountStore:
         except StoreDown:
             self._cache.put(key, (account,), 24 * SWEEP_SECONDS)
             if problem := await journaling:
-                log.error("a refreshed token is in memory only, until the store is back: %s", problem)
+                log.error(
+                    "a user's refreshed token could not be stored, so a restart now would disconnect their "
+                    "account; check Redis and `data_dir`: %s",
+                    problem,
+                )
             self._recheck_needed.set()
         else:
             await journaling
@@ -195,7 +199,7 @@ class AccountStore:
             raise
         except Exception:
             FAILURES.labels("accounts").inc()
-            log.exception("a stored account at %r could not be checked", key.backend)
+            log.exception("a stored account at %r could not be checked, which is a bug", key.backend)
             return False
         return account is not None
 

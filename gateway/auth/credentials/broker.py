@@ -85,7 +85,11 @@ class Broker:
             )
         if credential.problem:
             cause = "was refused a credential" if credential.refused else "could not get a credential"
-            raise Failure("backend_credential", f"The gateway {cause} for {name}.", detail=credential.problem)
+            raise Failure(
+                "backend_credential",
+                f"The gateway {cause} for {name}. Try again later, or tell the gateway's operator.",
+                detail=credential.problem,
+            )
         return {backend.auth.header: credential.header_value}
 
     def rejected(self, name: str, caller: Principal) -> None:

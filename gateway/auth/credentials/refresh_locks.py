@@ -35,7 +35,12 @@ class RefreshLocks:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 held.close()
-                log.warning("a token is refreshed without a lock in %s: %s", self._folder, error.strerror)
+                log.warning(
+                    "no lock can be made in %s, so after a crash a token's refresh would be repeated late; "
+                    "make that folder writable: %s",
+                    self._folder,
+                    error.strerror,
+                )
             yield
 
     def holder_has_died(self, claim: str) -> bool:

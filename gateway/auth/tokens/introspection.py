@@ -23,7 +23,9 @@ MAX_KNOWN = 50_000
 KNOWN_SECONDS = 86400
 
 _introspections = Counter(
-    "mcp_gateway_introspections", "Opaque tokens that were not in the cache.", ["outcome"]
+    "mcp_gateway_introspections",
+    "Opaque tokens that were not in the cache, by the outcome of asking their issuer",
+    ["outcome"],
 )
 
 

@@ -21,7 +21,9 @@ UNKNOWN_KEY_SECONDS = 5
 RETRY_SECONDS = 15
 
 log = logging.getLogger(__name__)
-_refreshes = Counter("mcp_gateway_key_refreshes", "Fetches of an issuer's keys.", ["issuer", "outcome"])
+_refreshes = Counter(
+    "mcp_gateway_key_refreshes", "Fetches of an issuer's signing keys", ["issuer", "outcome"]
+)
 
 
 class KeySet:
@@ -56,7 +58,10 @@ class OwnKeys(KeySet):
         published = self._ring.public()
         if published != self._published:
             if self._keys and not published["keys"]:
-                log.error("tokens.keys is missing or has no keys, so the gateway's own tokens are refused")
+                log.error(
+                    "tokens.keys is missing or has no keys, so the gateway's own tokens are refused; "
+                    "restore it in `data_dir`, or mint new tokens"
+                )
             self._replace(signing_keys(published))
             self._published = published
 

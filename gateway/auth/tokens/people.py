@@ -154,7 +154,10 @@ class CallerRecorder:
             await self._save()
         except StoreDown as error:
             if not self._failing:
-                log.warning("cannot update the record of people: %s", error.detail or "Redis is unavailable")
+                log.warning(
+                    "cannot update the record of people, so commands may not know new users by name: %s",
+                    error.detail or "Redis is unavailable",
+                )
             self._failing = True
         else:
             self._failing = False

@@ -28,7 +28,12 @@ class LeaseMarker:
         try:
             await asyncio.to_thread(self._write_if_changed)
         except OSError as error:
-            log.warning("%s cannot be written, so its last holder will not give way: %s", self._path, error)
+            log.warning(
+                "%s cannot be written, so a replica that has lost Redis may keep this user's {data} folder "
+                "locked; make `data_dir` writable: %s",
+                self._path,
+                error,
+            )
 
     def names_another(self) -> bool:
         """Whether another replica has taken the lease. It reads a file, so call it in a thread."""

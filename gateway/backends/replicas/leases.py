@@ -134,7 +134,7 @@ class Leases:
             # We may hold the lease without knowing, if a claim was cancelled before its answer came.
             await self._claim(key, marker=self._marker(pool, call))
         if not resumes and (self._leaving or key not in self._held):
-            raise NotSent("moved", "The instance has moved.")
+            raise NotSent("moved", "The backend's instance has moved to another replica. Try again.")
         if pool.secrets.can_rotate:
             return await pool.secrets.redacting(call, functools.partial(self._call_here, pool))
         return await self._call_here(pool, call)
@@ -180,7 +180,8 @@ class Leases:
         name, lost = key
         if pool := self.pools.get(name):
             log.warning(
-                "backend %s: another replica has taken a lease, so its instance here is stopped", name
+                "backend %s: another replica has taken over one of its instances, so the one here is stopped",
+                name,
             )
             pool.stop_where(lambda instance_key: instance_key == lost, "lease_lost")
 

@@ -50,7 +50,7 @@ def failure_for(response: aiohttp.ClientResponse) -> Failure:
     detail = f"HTTP {status}: {_ADVICE.get(status, f'{usual}. Its own log should say why')}"
     failure = backend_lost(detail) if status >= 500 else backend_down(detail)
     if status == 413:
-        failure.message = "The request is too large for the backend."
+        failure.message = "The request is too large for the backend. Send less at a time."
     elif wait:
         failure.message += f" {wait}"
     return failure
@@ -76,7 +76,8 @@ def _credential_failure(response: aiohttp.ClientResponse) -> CredentialRefused:
         return CredentialRefused(
             status,
             f"the credential lacks {scope}. Add it to `auth.scopes`, or use a token that has it",
-            f"The backend needs {scope} for this, which the gateway's credential lacks.",
+            f"The backend needs {scope} for this, which the gateway's credential lacks. Tell the gateway's "
+            "operator.",
         )
     if "resource_metadata" in challenge and "Authorization" not in response.request_info.headers:
         advice = "the server wants each user to sign in. Add `auth: {type: oauth}`, or a token in `headers`"

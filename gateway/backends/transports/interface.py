@@ -77,7 +77,10 @@ class CredentialRefused(Failure):
     """The backend has answered 401 or 403."""
 
     def __init__(
-        self, status: int, advice: str, message: str = "The backend did not accept the gateway's credential."
+        self,
+        status: int,
+        advice: str,
+        message: str = "The backend did not accept the gateway's credential. Tell the gateway's operator.",
     ) -> None:
         super().__init__("backend_auth", message, detail=f"HTTP {status}: {advice}")
         self.backend_status = status
@@ -113,7 +116,10 @@ def internal_failure(error: Exception) -> Failure:
 
 
 def too_large(limit: int) -> Failure:
-    message = f"The reply is larger than the {limit} bytes that the gateway reads. The call did run."
+    message = (
+        f"The reply is larger than the {limit} bytes that the gateway reads. The call did run. Ask for less "
+        "at a time."
+    )
     return Failure(
         "output_size", message, detail=f"a reply is over {limit} bytes. Raise `server.message_size`"
     )

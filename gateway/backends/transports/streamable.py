@@ -101,7 +101,7 @@ class StreamableHttp(HttpTransport):
                 f"HTTP {answer.status}: the server has forgotten the session. If it runs as several "
                 "processes, its load balancer must keep each session on one"
             )
-            raise NotSent("backend_down", "The backend has lost its session.", detail=detail)
+            raise NotSent("backend_down", "The backend has lost its session. Try again.", detail=detail)
 
     async def _check_error(self, message: Json) -> None:
         text = error_message(message)

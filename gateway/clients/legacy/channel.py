@@ -60,7 +60,11 @@ class LegacyChannel(ClientChannel):
                 self._session.answers[question_id] = answers[key]
             _, unanswered = await asyncio.wait(answers.values(), timeout=timeout)
             if unanswered:
-                raise Failure("timeout", "The user did not answer in time, so the call was cancelled.")
+                raise Failure(
+                    "timeout",
+                    "The user did not answer in time, so the call was cancelled. Make it again when they "
+                    "are ready.",
+                )
         finally:
             for key in questions:
                 self.question_withdrawn(key)

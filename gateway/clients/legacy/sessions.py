@@ -115,7 +115,7 @@ class Sessions:
                     await self._renew_or_forget(session)
                 except Exception:
                     FAILURES.labels("sessions").inc()
-                    log.exception("a session could not be renewed")
+                    log.exception("a client's session could not be renewed, which is a bug")
 
     async def _renew_or_forget(self, session: Session) -> None:
         if session.calls or session.stream_id or not session.renew_at:

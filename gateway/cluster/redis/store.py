@@ -50,7 +50,7 @@ MAX_INBOX = 256 * 2**20
 MAX_SENDERS = 10_000
 
 _UP = Gauge("mcp_gateway_redis_up", "1 while Redis answers")
-_ERRORS = Counter("mcp_gateway_redis_errors_total", "Commands that failed or took too long")
+_ERRORS = Counter("mcp_gateway_redis_errors_total", "Redis commands that failed or took too long")
 _pack = msgspec.msgpack.Encoder(enc_hook=float).encode  # For counts and durations: Lua has only floats.
 
 
@@ -410,12 +410,17 @@ class RedisStore:
 
     def _receive(self, sealed: bytes) -> None:
         if not sealed:  # The script leaves an empty message in an inbox that has overflowed.
-            log.error("messages from other replicas came faster than they were read, and some are lost")
+            log.error(
+                "messages from other replicas came faster than they were read, and some are lost; calls "
+                "between those replicas have failed. This replica may be overloaded"
+            )
             self._announce_loss()
             return
         plain = self._sealer.open(sealed, "message")
         if plain is None:
-            log.error("a message from another replica cannot be opened: do all have the same `secret`?")
+            log.error(
+                "a message from another replica cannot be decrypted; give every replica the same `secret`"
+            )
             return
         # The depth of what it carries was checked on arrival, and the envelope must not count against that.
         sender, number, addressee, topic, content = decode_json(plain)

@@ -55,7 +55,9 @@ class AccountsSection(Card):
         visitor, form = await self._visitors.read_form(request)
         backend = self._backends(visitor).get(form.get("backend", ""))
         if backend is None:
-            raise Refusal("not_found", "You have no such service to connect.", status=404)
+            raise Refusal(
+                "not_found", "You have no such service to connect. Open the page again.", status=404
+            )
         audit_of(request.scope).record.backend = backend.name
         return visitor.session.caller, backend
 

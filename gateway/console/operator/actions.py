@@ -109,7 +109,9 @@ def _revocation(visit: Visit) -> Revocation:
             token_id=visit.given("token_id"),
         )
     except ValueError as problem:
-        raise OperationError(f"This address is incomplete: {problem}.") from None
+        raise OperationError(
+            f"This address is incomplete: {problem}. Go back, and use the page's own button."
+        ) from None
 
 
 def _kind_of(entry: Revocation) -> str:

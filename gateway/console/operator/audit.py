@@ -80,5 +80,5 @@ def _moment(text: str | None) -> float | None:
     except ValueError:
         moment = math.nan
     if not 0 < moment < 2**33:
-        raise OperationError("The `before` of this address is not a time.")
+        raise OperationError("The `before` of this address is not a time. Open the audit log again.")
     return moment

@@ -46,7 +46,7 @@ class Visit:
     def needed(self, name: str) -> str:
         value = self.given(name)
         if value is None:
-            raise OperationError(f"This address lacks its `{name}`.")
+            raise OperationError(f"This address lacks its `{name}`. Go back, and use the page's own link.")
         return value
 
     def paging(self, total: int) -> Paging:

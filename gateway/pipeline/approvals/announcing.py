@@ -20,7 +20,9 @@ MAX_NAME = 128
 
 log = logging.getLogger(__name__)
 ANNOUNCEMENTS = Counter(
-    "mcp_gateway_approval_announcements_total", "Messages for `approvals.notify`", ["result"]
+    "mcp_gateway_approval_announcements_total",
+    "Approval requests that were posted to the webhook in `approvals.notify`",
+    ["result"],
 )
 
 
@@ -54,7 +56,12 @@ class Announcer:
             if status < 500 and status != 429:
                 break
         ANNOUNCEMENTS.labels("failed").inc()
-        log.warning("`approvals.notify` was not told of the request %s: %s", request_id, problem)
+        log.warning(
+            "`approvals.notify` was not told of the request %s: %s. The request can still be decided; "
+            "check the webhook's URL",
+            request_id,
+            problem,
+        )
 
     def stop(self) -> None:
         for task in self._sending:

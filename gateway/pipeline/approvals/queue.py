@@ -191,7 +191,7 @@ class ApprovalQueue:
         keys = await self._live_keys()
         bounds = (
             (_user_prefix(caller), USER_REQUESTS, "this user"),
-            (_tenant_prefix(caller.tenant), TENANT_REQUESTS, "this organisation"),
+            (_tenant_prefix(caller.tenant), TENANT_REQUESTS, "this organization"),
             ("", ALL_REQUESTS, "this gateway"),
         )
         for prefix, bound, whose in bounds:

@@ -28,7 +28,9 @@ MAX_REASON = 500
 """Characters of a check's own words that a user is shown."""
 
 log = logging.getLogger(__name__)
-ANSWERS = Counter("mcp_gateway_checks_total", "Questions put to outside checks", ["check", "result"])
+ANSWERS = Counter(
+    "mcp_gateway_checks_total", "Questions put to outside checks, by their answer", ["check", "result"]
+)
 
 
 class OutsideChecks:

@@ -61,7 +61,10 @@ class Continuity:
         self.header = header
         if header.id != self._known_id:
             if self._known_id:
-                log.warning("flow marks may have been lost, so everyone counts as marked for `flows.memory`")
+                log.warning(
+                    "flow marks may have been lost, so everyone counts as marked for `flows.memory`; "
+                    "`mcp-gateway marks --clear` ends that for one user"
+                )
             self._known_id = header.id
             with suppress(StoreDown):  # This process still knows the id.
                 await self._local.put_many({HEADER_KEY: header.id.encode()})

@@ -235,7 +235,10 @@ def _fingerprint(call: LiveCall) -> str:
 def _new_request(call: LiveCall, shown: ShownCall) -> ApprovalRequest:
     request, approvers, now = call.request, call.target.decision.grant.approvers, time.time()
     if len(shown.arguments.encode()) > MAX_ARGUMENTS_SIZE:
-        message = f"This call needs approval, and arguments over {MAX_ARGUMENTS_SIZE} bytes cannot be shown."
+        message = (
+            f"This call needs approval, and arguments over {MAX_ARGUMENTS_SIZE} bytes cannot be shown. It "
+            "was not made. Make it with smaller arguments."
+        )
         raise Failure("unconfirmed", message)
     within = float(min((each.within for each in approvers), default=request.limits.input_timeout))
     return ApprovalRequest(

@@ -68,5 +68,8 @@ def _elicitation(params: Json) -> Json:
 
 
 def _too_large() -> Failure:
-    message = f"This call needs approval, and arguments over {MAX_SHOWN} characters cannot be shown."
+    message = (
+        f"This call needs approval, and arguments over {MAX_SHOWN} characters cannot be shown. It was not "
+        "made. Make it with smaller arguments."
+    )
     return Failure("unconfirmed", message)

@@ -49,7 +49,12 @@ class HistoryWriter:
         except OSError as error:
             self.close()  # The file may end in half a line, which nothing may follow.
             if self._failed_at is None:
-                log.error("audit lines cannot be added to the history in %s: %s", self._folder, error)
+                log.error(
+                    "audit lines cannot be added to the history in %s: %s. `mcp-gateway audit` will miss "
+                    "them until that is fixed",
+                    self._folder,
+                    error,
+                )
             self._failed_at = now
             HISTORY_FAILING.set(1)
 
