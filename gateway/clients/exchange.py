@@ -3,8 +3,6 @@
 import asyncio
 from contextlib import suppress
 
-from msgspec import Raw
-
 from gateway.auth.context import CallerContext
 from gateway.clients.envelope import ClientMessage
 from gateway.pipeline.request import ClientChannel, EncodedResult, Request, RequestControl, Result
@@ -72,5 +70,5 @@ class HttpExchange(CallerContext, frozen=True, eq=False):
 
 def response_to(request: Request, result: Result) -> Json:
     if isinstance(result, EncodedResult):
-        return response(request.id, Raw(result.json))
+        return response(request.id, result.json)
     return response(request.id, request.channel.shape(result))

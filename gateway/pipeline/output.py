@@ -21,7 +21,7 @@ from gateway.protocol import errors, questions
 from gateway.protocol.budget import OverBudget, budget
 from gateway.protocol.errors import Failure, Refusal, RpcError, missing_capability
 from gateway.protocol.messages import Json, encode, object_at
-from gateway.workers.jobs import Payload
+from gateway.workers.jobs import Payload, as_json
 from gateway.workers.pool import WorkerPool
 
 _KEPT_UNCHECKED = ("notifications/progress", "notifications/resources/updated")
@@ -121,7 +121,7 @@ class Output:
         request.audit.record.redactions = bounded.redactions
         if bounded.cut:
             await self._note_cut(bounded)
-        return EncodedResult(encoded, bool(bounded.result.get("isError")))
+        return EncodedResult(as_json(encoded), bool(bounded.result.get("isError")))
 
     async def task_result(self, result: Json, reserved: int) -> Json:
         """A tool's result inside a task's status, the rest of which takes `reserved` bytes of the bound."""

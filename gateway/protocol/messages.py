@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from gateway.protocol.errors import RpcError
+from gateway.protocol.large_json import LargeJson, joined
 from gateway.protocol.numbers import decode_json
 
 Json: TypeAlias = dict[str, Any]
@@ -35,7 +36,7 @@ LOG_LEVELS = ("debug", "info", "notice", "warning", "error", "critical", "alert"
 MAX_DEPTH = 100
 _TOO_DEEP = f"it is nested deeper than {MAX_DEPTH} levels"
 
-encode = msgspec.json.Encoder(decimal_format="number").encode
+encode = msgspec.json.Encoder(decimal_format="number", enc_hook=joined).encode
 encode_lines = msgspec.json.Encoder(decimal_format="number").encode_lines
 canonical = msgspec.json.Encoder(decimal_format="number", order="sorted").encode
 """Equal for values that differ only in the order of their keys. Unlike `==`, it tells true from 1."""
@@ -87,7 +88,7 @@ def notification(method: str, params: Json) -> Json:
     return {"jsonrpc": "2.0", "method": method, "params": params}
 
 
-def response(request_id: RequestId | None, result: Json | msgspec.Raw) -> Json:
+def response(request_id: RequestId | None, result: Json | msgspec.Raw | LargeJson) -> Json:
     return {"jsonrpc": "2.0", "id": request_id, "result": result}
 
 

@@ -3,16 +3,21 @@
 from typing import NamedTuple
 
 KEEP_ALIVE = b": keep-alive\n\n"
+EVENT_START, EVENT_END = b"event: message\ndata: ", b"\n\n"
 _KEPT_OF_EACH_END = 512
 
 
 def frame(data: bytes) -> bytes:
-    """`data` is encoded JSON, which holds no line break of ASCII."""
-    if not data.isascii():
-        # Some clients split lines as Python's `splitlines` does, which also breaks at these three.
-        data = data.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")
-        data = data.replace(b"\xc2\x85", b"\\u0085")
-    return b"event: message\ndata: %b\n\n" % data
+    return b"".join((EVENT_START, on_one_line(data), EVENT_END))
+
+
+def on_one_line(data: bytes) -> bytes:
+    """`data` is encoded JSON, or some whole characters of it, and so holds no line break of ASCII."""
+    if data.isascii():
+        return data
+    # Some clients split lines as Python's `splitlines` does, which also breaks at these three.
+    data = data.replace(b"\xe2\x80\xa8", b"\\u2028").replace(b"\xe2\x80\xa9", b"\\u2029")
+    return data.replace(b"\xc2\x85", b"\\u0085")
 
 
 class SseEvent(NamedTuple):

@@ -1,5 +1,5 @@
 """HTTP: the server, request bodies, replies, CORS, and what ordinary pages have in common.
 
-`tls` serves HTTPS, and `addresses` finds the client behind a proxy. Only `server`, `connection` and
-`addresses` know uvicorn. The route table is `gateway.app.routes`.
+`gradual` writes large replies, `tls` serves HTTPS, and `addresses` finds the client behind a proxy.
+Only `server`, `connection` and `addresses` know uvicorn. The route table is `gateway.app.routes`.
 """

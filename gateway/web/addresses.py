@@ -146,9 +146,9 @@ class AddressedConnection(HttpConnection):
         self._note_status(status)
         super().answer(status, headers, body)
 
-    def begin_stream(self, headers: bytes) -> None:
-        self._note_status(200)
-        super().begin_stream(headers)
+    def begin_stream(self, headers: bytes, status: int = 200) -> None:
+        self._note_status(status)
+        super().begin_stream(headers, status)
 
     def _start_page(self, fields: dict[bytes, bytes], expects_continue: bool) -> None:
         self.app = functools.partial(self._serve_page, self._find_client(fields))

@@ -364,17 +364,22 @@ class HttpConnection(HttpToolsProtocol):
             body = b""
         self._end((head, body) if len(body) > 2**14 else (head + body,))
 
-    def begin_stream(self, headers: bytes) -> None:
+    def begin_answer(self, status: int, headers: bytes, size: int) -> None:
+        """Begins a response whose body, of a known size, follows by `stream` and `end_stream`."""
+        self._chunked = False
+        self.begin_stream(headers + b"content-length: %d\r\n" % size, status)
+
+    def begin_stream(self, headers: bytes, status: int = 200) -> None:
         if self._chunked:
             headers += b"transfer-encoding: chunked\r\n"
         self.cycle.response_started = True
         if not self.transport.is_closing():
             ending = b"\r\n" if self.cycle.keep_alive else _CLOSE
-            self.transport.write(STATUS_LINE[200] + _date_line + headers + ending)
+            self.transport.write(STATUS_LINE[status] + _date_line + headers + ending)
 
-    def stream(self, data: bytes) -> None:
+    def stream(self, data: bytes | memoryview) -> None:
         if not self.transport.is_closing():
-            self.transport.write(b"%x\r\n%b\r\n" % (len(data), data) if self._chunked else data)
+            self.transport.write(b"%x\r\n%b\r\n" % (len(data), bytes(data)) if self._chunked else data)
 
     def end_stream(self) -> None:
         self._end((b"0\r\n\r\n",) if self._chunked else ())

@@ -9,9 +9,11 @@ from gateway.base.tasks import spawn
 from gateway.base.timers import Bucket, timers
 from gateway.protocol import sse
 from gateway.protocol.errors import Refusal, RpcError
-from gateway.protocol.messages import Json, RequestId, encode, error_response
+from gateway.protocol.large_json import HoldsLargeJson, encode_if_small, encode_in_pieces
+from gateway.protocol.messages import Json, RequestId, error_response
 from gateway.telemetry.metrics import NOTIFICATIONS_DROPPED
 from gateway.web.connection import HttpConnection
+from gateway.web.gradual import GradualWriter
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 
@@ -41,6 +43,7 @@ class Reply:
         "_timer",
         "_wait_first",
         "_waiting",
+        "_writer",
         "can_stream",
         "connection",
         "headers",
@@ -63,6 +66,8 @@ class Reply:
         self._timer: Bucket | None = None
         self._wait_first: Callable[[], Awaitable[None]] | None = None
         self._waiting: asyncio.Task[None] | None = None
+        self._writer: GradualWriter | None = None
+        """Set once a large message is sent. All that follows goes through it too, to keep the order."""
         self.is_closed = False
 
     def stream_if_slow(self, wait_first: Callable[[], Awaitable[None]] | None = None) -> None:
@@ -79,7 +84,7 @@ class Reply:
         if wait_first and not self.status:
             self._waiting = spawn(self._keep_alive_after(wait_first))
             return
-        if not self.status or not self.connection.unsent_size():
+        if not self.status or not self._unsent_size():
             self._push(sse.KEEP_ALIVE)
         self._timer = timers.after(self._keep_alive, self.keep_alive)
 
@@ -91,18 +96,31 @@ class Reply:
         if self.is_closed or not self.can_stream or self.connection.is_closing():
             return False
         # Questions cannot pile up: a round's are bounded, and the next round waits for their answers.
-        if self.connection.unsent_size() > MAX_BACKLOG and "id" not in message:
+        if self._unsent_size() > MAX_BACKLOG and "id" not in message:
             NOTIFICATIONS_DROPPED.inc()
             return False
-        self._push(sse.frame(encode(message)))
+        self._push_event(message)
         return True
+
+    def _unsent_size(self) -> int:
+        return self.connection.unsent_size() + (self._writer.unsent_size if self._writer else 0)
+
+    def _push_event(self, message: Json) -> None:
+        try:
+            self._push(sse.frame(encode_if_small(message)))
+        except HoldsLargeJson:
+            self._push(b"")
+            self._writer = self._writer or GradualWriter(self.connection)
+            self.size += self._writer.add(encode_in_pieces(message), is_event=True)
 
     def _push(self, data: bytes) -> None:
         if not self.status:
             self.status = 200
             self.connection.begin_stream(_STREAM + self._header_lines())
-        if data:
-            self.size += len(data)
+        self.size += len(data)
+        if self._writer:
+            self._writer.add([data])
+        elif data:
             self.connection.stream(data)
 
     def _header_lines(self) -> bytes:
@@ -114,19 +132,33 @@ class Reply:
         """Ends the reply. A stream has already had its status, and gets only the message, if there is one."""
         self.close()
         if not self.status and (status != 200 or (self._json and message is not None)):
-            body = b"" if message is None else encode(message)
-            self.status, self.size = status, len(body)
-            headers = _JSON if body else b""
-            if self.headers:
-                headers += self._header_lines()
-            self.connection.answer(status, headers, body)
+            try:
+                body = b"" if message is None else encode_if_small(message)
+            except HoldsLargeJson:
+                await self._answer_gradually(status, message)
+            else:
+                self.status, self.size = status, len(body)
+                headers = _JSON if body else b""
+                if self.headers:
+                    headers += self._header_lines()
+                self.connection.answer(status, headers, body)
         else:
-            messages = message if isinstance(message, list) else [message] if message else []
-            self._push(b"".join(sse.frame(encode(each)) for each in messages))
+            self._push(b"")
+            for each in message if isinstance(message, list) else [message] if message else []:
+                self._push_event(each)
+            if self._writer:
+                await self._writer.flush()
             self.connection.end_stream()
         # The request keeps its place in the concurrency limits for as long as its reply takes memory.
         if self.connection.is_congested:
             await self.connection.drain()
+
+    async def _answer_gradually(self, status: int, message: object) -> None:
+        writer = GradualWriter(self.connection)
+        self.status, self.size = status, writer.add(encode_in_pieces(message))
+        self.connection.begin_answer(status, _JSON + self._header_lines(), self.size)
+        await writer.flush()
+        self.connection.end_stream()
 
     async def fail(self, error: RpcError, status: int | None = None) -> None:
         if self.connection.has_answered:  # The failure came after the reply.

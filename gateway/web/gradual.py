@@ -1,0 +1,80 @@
+"""Writes a large reply a slice at a time, as its client reads it."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+from gateway.base.tasks import spawn
+from gateway.protocol import sse
+from gateway.protocol.large_json import Piece
+from gateway.web.connection import HttpConnection
+
+BODY_SLICE = 2**20
+EVENT_SLICE = 2**18
+"""Smaller, since each slice of an event is searched and copied."""
+MAX_CHARACTER_SIZE = 4
+
+
+class GradualWriter:
+    """A queue of one reply's data. Other calls get a turn between its slices."""
+
+    def __init__(self, connection: HttpConnection) -> None:
+        self._connection = connection
+        self._queue: deque[tuple[Iterable[bytes | memoryview], int]] = deque()
+        self._writing: asyncio.Task[None] | None = None
+        self.unsent_size = 0
+
+    def add(self, pieces: list[Piece], *, is_event: bool = False) -> int:
+        """Returns their size. With `is_event`, they are the JSON text of one server-sent event."""
+        size = sum(map(len, pieces))
+        self._queue.append((_event_slices(pieces) if is_event else _slices(pieces, BODY_SLICE), size))
+        self.unsent_size += size
+        if self._writing is None:
+            self._writing = spawn(self._write())
+        return size
+
+    async def flush(self) -> None:
+        """Returns once the connection has been given everything, or has closed."""
+        if self._writing:
+            await self._writing
+
+    async def _write(self) -> None:
+        connection, written = self._connection, 0
+        try:
+            while self._queue:
+                slices, size = self._queue.popleft()
+                for each in slices:
+                    if written >= EVENT_SLICE:
+                        written = 0
+                        await (connection.drain() if connection.is_congested else asyncio.sleep(0))
+                    if connection.is_closing():
+                        return
+                    connection.stream(each)
+                    written += len(each)
+                self.unsent_size -= size
+        finally:
+            self._writing = None
+            self._queue.clear()
+
+
+def _slices(pieces: list[Piece], size: int) -> Iterator[memoryview]:
+    """No slice is empty, which would end a chunked reply, and none ends inside a character."""
+    for piece in pieces:
+        rest = memoryview(piece)
+        while rest:
+            end = size
+            while size - MAX_CHARACTER_SIZE < end < len(rest) and _continues_a_character(rest[end]):
+                end -= 1
+            yield rest[:end]
+            rest = rest[end:]
+
+
+def _continues_a_character(byte: int) -> bool:
+    return byte & 0b1100_0000 == 0b1000_0000
+
+
+def _event_slices(pieces: list[Piece]) -> Iterator[bytes]:
+    yield sse.EVENT_START
+    for each in _slices(pieces, EVENT_SLICE):
+        yield sse.on_one_line(bytes(each))
+    yield sse.EVENT_END
