@@ -85,8 +85,8 @@ def _literal_runs(pattern: Pattern) -> list[str]:
     return "".join([token if type(token) is str else "*" for token in pattern]).split("*")
 
 
-class PatternIndex(Generic[T]):
-    """Patterns in order, each with a value. A look-up tries only a few of them.
+class LiteralIndex(Generic[T]):
+    """Values in order, each for a pattern. A look-up returns a few, among them all whose pattern matches.
 
     A pattern is filed under the text that it starts or ends with. If many share both, as `db://*/a/*` and
     `db://*/b/*` do, it is filed under a piece of its text that few others have.
@@ -96,25 +96,21 @@ class PatternIndex(Generic[T]):
         self._by_start: dict[int, dict[str, list[int]]] = {}
         self._by_end: dict[int, dict[str, list[int]]] = {}
         self._by_piece: dict[int, dict[str, list[int]]] = {}
-        self._items: list[tuple[Callable[[str], bool], T]] = []
+        self.values: list[T] = []
 
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def add(self, pattern: Pattern, value: T, matches: Callable[[str], bool] | None = None) -> None:
-        """`matches` is the pattern's compiled form, if the caller has it already."""
-        runs = _literal_runs(pattern)
+    def add(self, runs: list[str], value: T) -> None:
+        """`runs` is the pattern's text before, between and after its wildcards."""
         if len(runs[0]) >= len(runs[-1]):
             table, key = self._by_start, runs[0]
         else:
             table, key = self._by_end, runs[-1]
         if len(_filed(table, key)) >= _CROWDED and any(runs):
             table, key = self._by_piece, self._rarest_piece(runs)
-        table.setdefault(len(key), {}).setdefault(key, []).append(len(self._items))
-        self._items.append((matches or compiled(pattern), value))
+        table.setdefault(len(key), {}).setdefault(key, []).append(len(self.values))
+        self.values.append(value)
 
     def _rarest_piece(self, runs: list[str]) -> str:
-        rarest, fewest = "", len(self._items) + 1
+        rarest, fewest = "", len(self.values) + 1
         for run in sorted(filter(None, runs), key=len, reverse=True):
             for start in range(max(len(run) - _PIECE_LENGTH, 0), -1, -1):
                 piece = run[start : start + _PIECE_LENGTH]
@@ -125,18 +121,40 @@ class PatternIndex(Generic[T]):
                     rarest, fewest = piece, count
         return rarest
 
+    def candidates(self, *texts: str) -> list[T]:
+        """Returns the values whose pattern may match any of the texts, in the order they were added."""
+        positions: set[int] = set()
+        searched = ""
+        for text in texts:
+            for length, table in self._by_start.items():
+                positions.update(table.get(text[:length], ()))
+            for length, table in self._by_end.items():
+                positions.update(table.get(text[-length:], ()))
+            if text in searched:
+                continue
+            searched = text
+            for length, table in self._by_piece.items():
+                for piece in table.keys() & {text[start : start + length] for start in range(len(text))}:
+                    positions.update(table[piece])
+        return [self.values[position] for position in sorted(positions)]
+
+
+class PatternIndex(Generic[T]):
+    """Patterns in order, each with a value. A look-up tries only a few of them."""
+
+    def __init__(self) -> None:
+        self._index: LiteralIndex[tuple[Callable[[str], bool], T]] = LiteralIndex()
+
+    def __len__(self) -> int:
+        return len(self._index.values)
+
+    def add(self, pattern: Pattern, value: T, matches: Callable[[str], bool] | None = None) -> None:
+        """`matches` is the pattern's compiled form, if the caller has it already."""
+        self._index.add(_literal_runs(pattern), (matches or compiled(pattern), value))
+
     def matching(self, text: str, skip: Callable[[T], bool] | None = None) -> Iterator[T]:
         """Yields the values of the patterns that match, in the order in which they were added."""
-        positions: list[int] = []
-        for length, table in self._by_start.items():
-            positions += table.get(text[:length], ())
-        for length, table in self._by_end.items():
-            positions += table.get(text[-length:], ())
-        for length, table in self._by_piece.items():
-            for piece in table.keys() & {text[start : start + length] for start in range(len(text))}:
-                positions += table[piece]
-        for position in sorted(positions):
-            matches, value = self._items[position]
+        for matches, value in self._index.candidates(text):
             if not (skip and skip(value)) and matches(text):
                 yield value
 

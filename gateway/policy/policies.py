@@ -1,5 +1,6 @@
 """The folder of policies: one decision for lists, calls, completions and subscriptions."""
 
+import gc
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -111,7 +112,8 @@ class Policies:
             policies = cls(builder.by_backend, last_lock or (earlier.lock if earlier else None), {})
             policies.last_lock = last_lock
             return policies, builder.problems
-        builder.add_files(files)
+        with _without_garbage_collection():
+            builder.add_files(files)
         path, missing = settings.policies / LOCK_NAME, None
         try:
             if path in files:
@@ -192,6 +194,16 @@ class Policies:
         if self.lock is None or not text:
             return True
         return backend in self.lock.backends and text in self.lock.backends[backend].instructions
+
+
+@contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Loading makes many objects and little garbage. Collections would take a third of its time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 class _Builder:

@@ -28,6 +28,7 @@ _CLAIM_BESIDE_WILDCARD = re.compile(r"\}[\w.@~-]*\*|\*[\w.@~-]*\{")
 _EXPRESSION = re.compile(r"\{[^{}]*\}")
 _SEGMENT, _SEGMENTS = "\ue001", "\ue002"
 _VARIABLE_START = re.compile(f"[{{{_SEGMENT}{_SEGMENTS}]")
+_CLAIM_AND_ITS_SURROUNDINGS = re.compile("[^/:]*\0[^/:]*")
 _SOMEONES_CLAIM = re.compile("~01|~02|~03[0-9a-f]+~04")
 """What `_for_someone` puts in place of a claim. No pattern spells this."""
 
@@ -55,6 +56,8 @@ class ResourceTable:
         """Patterns, and names that depend on the caller, in the order in which they win."""
         self._index: patterns.PatternIndex[Entry] = patterns.PatternIndex()
         """The same entries, as they are for a caller whose claims no entry spells out."""
+        self._positions: patterns.LiteralIndex[int] = patterns.LiteralIndex()
+        """Positions in `_ordered`, by what each entry spells out for every caller, however it is read."""
         keyed = []
         for key, verdict in written.items():
             context.check_templates([key.value], key.where)
@@ -106,7 +109,7 @@ class ResourceTable:
         ]
         specificity = (True, 0) if possible_restrictions else (False, -1)
         found, pattern = None, ""
-        for template, entry in self._ordered:
+        for template, entry in self._candidates(uri):
             text, has_claims = _for_caller(template, caller)
             if not has_claims and entry.plain:
                 continue
@@ -129,6 +132,12 @@ class ResourceTable:
                 why += ", or the caller's token lacks a claim that the entry uses"
             return Match(specificity, Decision(rule=cite(possible_restrictions[0].where), why=why))
         return Match(specificity, found.decide(caller), pattern) if found else None
+
+    def _candidates(self, uri: Uri) -> list[tuple[Template, Entry]]:
+        """Returns the part of `_ordered` that may match the URI or one of its readings."""
+        longest_first = sorted({uri.normal, *uri.readings}, key=len, reverse=True)
+        positions = dict.fromkeys(self._positions.candidates(*longest_first))
+        return [self._ordered[position] for position in positions]
 
     def decide_template(self, uri_template: str, caller: Principal) -> Decision:
         """Lists a template if some expansion may be read. Allows completion only if all may."""
@@ -153,10 +162,17 @@ class ResourceTable:
         """Yields the most general expansion, and one for each entry that can match any."""
         yield marked.replace(_SEGMENT, ANYTHING).replace(_SEGMENTS, f"{ANYTHING}/{ANYTHING}")
         narrow, wide = _expansions(marked), _expansions(lenient_form(marked).replace(_SEGMENT, _SEGMENTS))
+        start, lenient_start = _whole_segments(marked), _whole_segments(lenient_form(marked))
         rendered = [(_for_caller(template, caller)[0], entry) for template, entry in self._ordered]
         for text, entry in (*self._exact.items(), *rendered):
-            common = patterns.common_text(narrow, _pattern(text, entry.denies))
-            if common is None and not entry.decide(caller).allowed:
+            common = None
+            if _may_start_with(text, entry.denies, start):
+                common = patterns.common_text(narrow, _pattern(text, entry.denies))
+            if (
+                common is None
+                and _may_start_with(lenient_form(text), entry.denies, lenient_start)
+                and not entry.decide(caller).allowed
+            ):
                 common = patterns.common_text(wide, _pattern(lenient_form(text), entry.denies))
             if common:
                 yield common
@@ -178,6 +194,9 @@ class ResourceTable:
         if not entry.denies and (earlier := next(self._index.matching(general), None)):
             raise ValueError(shadowed_by(earlier))
         self._index.add(pattern, entry, None if template.names else _matchers(text, entry.denies)[0])
+        for_anyone = _for_anyone(template)
+        for reading in {for_anyone, lenient_form(for_anyone)}:
+            self._positions.add(reading.split("*"), len(self._ordered))
         self._ordered.append((template, entry))
         return general
 
@@ -219,6 +238,12 @@ def _for_someone(template: Template) -> str:
         else:
             text += {"tenant": "~01", "user": "~02"}.get(part.kind, part.text)
     return text
+
+
+def _for_anyone(template: Template) -> str:
+    """Puts `*` for each claim, and for the text beside it, which a lenient backend might read with it."""
+    text = "".join("\0" if part.kind in CALLER_KINDS else part.text for part in template.parts)
+    return _CLAIM_AND_ITS_SURROUNDINGS.sub("*", text)
 
 
 def _for_any_caller(text: str) -> Pattern:
@@ -314,6 +339,22 @@ def _marked(uri_template: str, *, query: bool) -> str:
         return prefix + (_SEGMENTS if spans else _SEGMENT)
 
     return _EXPRESSION.sub(mark, uri_template)
+
+
+def _whole_segments(marked: str) -> list[str]:
+    """Returns the segments that every expansion of a template begins with."""
+    return _VARIABLE_START.split(marked)[0].split("/")[:-1]
+
+
+def _may_start_with(pattern: str, denies: bool, segments: list[str]) -> bool:
+    """A quick test. False if no URI that begins with these segments matches the pattern."""
+    for own, given in zip(pattern.split("/"), segments, strict=False):
+        if "*" not in own:
+            if own != given:
+                return False
+        elif denies or "**" in own:  # It can match slashes, so the later segments do not line up.
+            break
+    return True
 
 
 def _expansions(marked: str) -> Pattern:

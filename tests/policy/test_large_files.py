@@ -1,6 +1,8 @@
 """Loading takes work in proportion to the file. Calls are counted, since time depends on the machine."""
 
+import random
 import sys
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
@@ -8,7 +10,7 @@ from hypothesis import strategies as st
 
 from gateway.config.reader import ConfigError
 from gateway.config.settings import load_settings
-from gateway.policy import patterns
+from gateway.policy import patterns, resources
 from gateway.policy.policies import Policies
 from tests.policy.helpers import caller, load, write
 
@@ -66,3 +68,45 @@ def test_the_index_finds_every_pattern_that_matches(middles, text):
     assert list(index.matching(text)) == [
         position for position, middle in enumerate(middles) if middle in text
     ]
+
+
+SEGMENTS = ["a", "A", "b", "%61", "%2561", "a%2Fb", "'a", "é", "alice", "Alice", "a:alice", "alice.md"]
+PATTERN_SEGMENTS = [*SEGMENTS, "*", "**", "a*", "{user}", "a:{user}", "{user}.md", "{claims.team}"]
+VERDICTS = ["allow", "deny", "{groups: staff}", "{confirm: true}"]
+
+
+def test_the_indexes_of_resources_change_no_decision(tmp_path):
+    rng, decided = random.Random(0), set()
+
+    def uri_of(segments):
+        return "db://" + "/".join(rng.choices(segments, k=rng.randint(1, 3)))
+
+    for _ in range(40):
+        entries = {uri_of(PATTERN_SEGMENTS) + rng.choice(["", "/*"]): rng.choice(VERDICTS) for _ in range(8)}
+        text = "resources:\n" + "".join(f'  "{key}": {verdict}\n' for key, verdict in entries.items())
+        try:
+            policies = load(tmp_path, text)
+        except ConfigError:  # One entry hides another.
+            continue
+        uris, who = [uri_of(SEGMENTS) for _ in range(40)], caller(user="alice")
+
+        def decisions(policies=policies, uris=uris, who=who):
+            templates = [policies.decide_template("b", uri + "/{name}", who) for uri in uris[:5]]
+            return [policies.decide_resource(uri, who)[1].get("b") for uri in uris] + templates
+
+        with (
+            mock.patch.object(resources.ResourceTable, "_candidates", lambda table, uri: table._ordered),
+            mock.patch.object(resources, "_may_start_with", lambda *_: True),
+        ):
+            expected = decisions()
+        assert decisions() == expected, text
+        decided |= {(each.allowed, each.why.startswith("a backend could")) for each in expected if each}
+    assert decided == {(True, False), (False, False), (False, True)}
+
+
+def test_a_uri_is_compared_with_few_of_many_patterns(tmp_path):
+    text = "resources:\n" + "".join(f"  'db://{{tenant}}/t{n}/*': allow\n" for n in range(300))
+    policies = load(tmp_path, text)
+    with mock.patch.object(resources, "_matchers", wraps=resources._matchers) as matchers:
+        assert policies.decide_resource("db://acme/t299/a", caller())[1]["b"].allowed
+    assert matchers.call_count < 10
