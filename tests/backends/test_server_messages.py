@@ -109,6 +109,30 @@ async def test_a_guessed_question_moves_on_when_its_call_ends(instance):
     assert instance.refused == ["q"]
 
 
+async def test_a_guessed_question_does_not_move_to_a_call_that_redacts_less(instance):
+    plain, strict = instance.begin(), instance.begin(detectors=frozenset({"email"}))
+    instance.ask("q")
+    strict.parked = True
+    instance.connection.received({"jsonrpc": "2.0", "id": strict.id, "result": {}})
+    assert asked(strict) == ["q"]
+    instance.router.on_call_ended(strict)
+    assert asked(plain) == []
+    assert instance.refused == ["q"]
+
+
+async def test_a_log_line_that_may_be_a_cancelled_calls_is_redacted_no_less(instance):
+    plain_got, strict_got = [], []
+    instance.begin(notifications=plain_got, log_level="info")
+    cancelled = instance.begin(detectors=frozenset({"email"}))
+    instance.connection.cancel(cancelled)
+    instance.router.on_call_abandoned(cancelled)
+    instance.notify("message", level="error", data="ann@example.com")
+    instance.begin(notifications=strict_got, log_level="info", detectors=frozenset({"email"}))
+    instance.notify("message", level="error", data="ann@example.com")
+    assert plain_got == []
+    assert len(strict_got) == 1
+
+
 async def test_a_question_that_was_not_guessed_ends_with_its_call(instance):
     first = instance.begin()
     instance.ask("q")

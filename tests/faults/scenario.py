@@ -141,7 +141,7 @@ class Scenario:
         if kind == "quick" and call.task.done() and not call.was_allowed:
             assert not call.acknowledged
 
-    async def _settle(self, call):
+    async def _settle(self, call, or_else=lambda: False):
         """Until the call has ended, waits for the user, or is a slow one that has reached its backend."""
         asked = len(self.questions)
 
@@ -151,7 +151,9 @@ class Scenario:
             )
             return any(each["mark"] == call.mark and "seconds" in each for each in reached)
 
-        await eventually(lambda: call.task.done() or len(self.questions) > asked or is_running(), 60)
+        await eventually(
+            lambda: call.task.done() or len(self.questions) > asked or is_running() or or_else(), 60
+        )
 
     async def answer(self, number, accept):
         call, question, answer = self.questions.pop(number % len(self.questions))
@@ -159,9 +161,25 @@ class Scenario:
             call.approved_targets.add(target[1])
         if not call.task.done():
             call.was_allowed = self.allows(call)
+        answers_before = self._answers_to_legacy_backend()
         if not answer.done():
             answer.set_result(YES if accept else {"action": "decline"})
-        await self._settle(call)
+
+        def waits_for_another_answer():
+            return self._answers_to_legacy_backend() > answers_before and self._may_be_asked_elsewhere(call)
+
+        await self._settle(call, or_else=waits_for_another_answer)
+
+    def _answers_to_legacy_backend(self):
+        return len(self.servers["legacy"].seen(None))
+
+    def _may_be_asked_elsewhere(self, call):
+        """Over stdio, a legacy backend's question may be shown under another of the user's running calls."""
+        written = self._written_marks()
+        return call.backend == "legacy" and any(
+            (other.user, other.backend) == (call.user, "legacy") and other.mark not in written
+            for other, _, _ in self.questions
+        )
 
     async def change_policy(self, backend, grant):
         if grant != self.grants[backend]:
@@ -251,9 +269,12 @@ class Scenario:
         lines = self._lines()
         return [line for token_id in token_ids for line in lines.get(token_id, ())]
 
-    def check_no_acknowledged_write_is_missing(self):
+    def _written_marks(self):
         files = (self.gateway.folder / "data" / "instances").rglob("notes")
-        marks = [mark for file in files for mark in file.read_text().split()]
+        return [mark for file in files for mark in file.read_text().split()]
+
+    def check_no_acknowledged_write_is_missing(self):
+        marks = self._written_marks()
         assert len(marks) == len(set(marks)), "a call ran twice"
         assert [call for call in self.calls.values() if call.acknowledged and call.mark not in marks] == []
 

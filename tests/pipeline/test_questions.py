@@ -164,6 +164,27 @@ async def test_over_stdio_a_question_is_never_guessed_between_readers(backend, s
     assert shared.seen("initialize")[0]["params"]["capabilities"].keys() == {"extensions"}
 
 
+async def test_a_call_does_not_wait_for_a_question_that_is_held_by_one_that_has_ended(backend, start):
+    server = await backend("legacy")
+    gateway = await start({"b": server})
+    client, helper = await gateway.client(capabilities=EVERYTHING), await gateway.client()
+    client.answerer = lambda question: YES
+    wait = {"name": "sleep", "arguments": {"seconds": 600}}
+    await client.call("ask", {"rounds": []})  # A tool that has run without asking is the last guess.
+    quiet = asyncio.create_task(client.once("tools/call", wait))
+    await eventually(lambda: "sleep" in server.calls())
+    ending = {"jsonrpc": "2.0", "id": server.seen("tools/call")[-1]["id"], "result": {"content": []}}
+    asking = asyncio.create_task(client.rpc("tools/call", ASK))
+    wrongly_asked = await quiet
+    assert wrongly_asked.result["resultType"] == "input_required"
+
+    # Nobody answers there, and the backend finishes that call.
+    await helper.call("emit", {"messages": [ending]})
+    assert (await asking).value == [[YES]]
+    assert (await client.rpc("tools/call", retry(wait, wrongly_asked, YES))).result["content"] == []
+    assert len(server.seen(None)) == 1, "the backend got two answers to one question"
+
+
 async def test_a_required_url_becomes_a_question_or_stays_an_error(backend, start):
     server = await backend("legacy")
     gateway = await start({"b": server})

@@ -195,7 +195,7 @@ class HandshakeAdapter(Adapter):
         self.connection.cancel(interactive)
         for key in interactive.questions:
             interactive.call.notify(notification(questions.WITHDRAWN, {"key": key}))
-        self._router.reassign_questions(interactive)
+        self._router.on_call_abandoned(interactive)
         interactive.settle(
             Failure("cancelled", "The call was given up while it waited for an answer. Start it again.")
         )

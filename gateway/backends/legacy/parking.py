@@ -34,6 +34,8 @@ class InteractiveCall(PendingRequest, kw_only=True):
     guessed: bool = False
     """Whether a question that named no call was assigned to this one, while others were open."""
     parked: bool = False
+    on_ended_while_parked: Callable[["InteractiveCall"], None] | None = None
+    """The router sets it when it guesses, to put the guess right."""
     backlog: deque[Json] | None = None
     """The notifications that came while it was parked and no client was listening."""
     resumed_at: float = msgspec.field(default_factory=time.monotonic)
@@ -61,7 +63,9 @@ class InteractiveCall(PendingRequest, kw_only=True):
         release, self.release = self.release, None
         if release:
             release()
-        if self.parked and not self.guessed:
+        if self.parked and self.on_ended_while_parked:
+            self.on_ended_while_parked(self)
+        elif self.parked:
             for key in self.questions:
                 self.call.notify(notification(WITHDRAWN, {"key": key}))
 

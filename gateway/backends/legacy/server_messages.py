@@ -1,7 +1,8 @@
 """Routes the requests and notifications of a legacy backend to the call or session that they are for.
 
 Over stdio and HTTP+SSE, nothing in a question or a log message says which call caused it. Such a message is
-delivered only if all open calls have the same recipient, and then goes to the likeliest of them.
+delivered only if all open calls have the same recipient, and then goes to the likeliest of them. That
+guess can be wrong, so a question that outlasts the call that it was given to moves on to another.
 """
 
 import time
@@ -17,6 +18,8 @@ from gateway.protocol.messages import Json, notification, object_at
 
 RECENT_SECONDS = 1
 MAX_NEVER_ASKING = 1024
+ABANDONED_SECONDS = 60
+"""For this long after a call was given up, a log message may still be that call's."""
 
 
 class ServerMessageRouter:
@@ -34,6 +37,8 @@ class ServerMessageRouter:
         self._never_asking: set[str] = set()
         """Tools and prompts that have run without asking, and so are the least likely to have asked."""
         self._last_question_at = 0.0
+        self._abandoned_detectors: frozenset[str] = frozenset()
+        self._abandoned_until = 0.0
 
     def expect_completions(self, input_requests: Json, session: str) -> None:
         """Remembers the session of each URL elicitation, whose completion is reported after its call ends."""
@@ -44,25 +49,54 @@ class ServerMessageRouter:
 
     def on_call_ended(self, interactive: InteractiveCall) -> None:
         if interactive.questions:
-            self.reassign_questions(interactive)
+            self._reassign_questions(interactive)
         elif self._last_question_at < interactive.resumed_at and not interactive.questions_asked:
             if len(self._never_asking) >= MAX_NEVER_ASKING:
                 self._never_asking.clear()
             self._never_asking.add(interactive.subject)
 
-    def reassign_questions(self, interactive: InteractiveCall) -> None:
+    def on_call_abandoned(self, interactive: InteractiveCall) -> None:
+        """The backend may not stop at once, and what it then logs must still be redacted as this call's."""
+        if interactive.call.detectors:
+            self._abandoned_detectors = self._detectors_of_abandoned_calls() | interactive.call.detectors
+            self._abandoned_until = time.monotonic() + ABANDONED_SECONDS
+        self._reassign_questions(interactive)
+
+    def _detectors_of_abandoned_calls(self) -> frozenset[str]:
+        return self._abandoned_detectors if time.monotonic() < self._abandoned_until else frozenset()
+
+    def _reassign_questions(self, interactive: InteractiveCall) -> None:
         """Deals with the open questions of a call that has ended.
 
         A question that was assigned by a guess may have been another call's, so it moves on. Others are
         refused.
         """
         unanswered, interactive.questions = interactive.questions, {}
-        others = self._candidates(None) if unanswered and interactive.guessed else []
         for question in unanswered.values():
-            if others and others[0].call.caller.client == interactive.call.caller.client:
+            if self._can_move(question, interactive):
                 self.on_request(question, None)
             else:
                 self._connection.refuse(question, "The call has ended.", errors.INTERNAL_ERROR)
+
+    def _pass_on_guessed_questions(self, interactive: InteractiveCall) -> None:
+        """The backend has finished a parked call without its answers, so another call waits for them.
+
+        That call must not depend on this one's client, which may never come back. A question that no other
+        call can carry stays, and can still be answered here.
+        """
+        for key, question in list(interactive.questions.items()):
+            if not self._connection.failure and self._can_move(question, interactive):
+                interactive.withdraw(key)
+                self.on_request(question, None)
+
+    def _can_move(self, question: Json, ended: InteractiveCall) -> bool:
+        """The question may have been the ended call's after all, so it must be redacted no less."""
+        return ended.guessed and any(
+            other.call.caller.client == ended.call.caller.client
+            and other.call.detectors >= ended.call.detectors
+            and not questions.lacking(question, other.call.capabilities)
+            for other in with_strictest_redaction(self._candidates(None))
+        )
 
     def _candidates(self, during: PendingRequest | None) -> list[InteractiveCall]:
         """Returns the calls that a message may belong to, the likeliest first."""
@@ -114,12 +148,14 @@ class ServerMessageRouter:
             self._never_asking.discard(chosen.subject)
         else:
             chosen.guessed = True
+            chosen.on_ended_while_parked = self._pass_on_guessed_questions
         chosen.add(message)
 
     def on_notification(self, method: str, params: Json, during: PendingRequest | None) -> None:
         if method == "notifications/message":
+            needed = frozenset() if during else self._detectors_of_abandoned_calls()
             for interactive in with_strictest_redaction(self._candidates(during)):
-                if wants_log(interactive.call, params):
+                if wants_log(interactive.call, params) and needed <= interactive.call.detectors:
                     interactive.notify(notification(method, params))
                     break
         elif method in messages.LIST_CHANGES:
