@@ -117,3 +117,5 @@ def test_a_claim_that_is_a_credential_is_not_shown_when_a_rule_sets_it(tmp_path)
     sent = decision.checked_arguments({}, who)
     assert sent["auth"] == "k-123456"
     assert decision.as_shown(sent) == {"auth": "[redacted]", "mail": "ann@acme.example"}
+    assert decision.secrets_set(who) == {"k-123456"}
+    assert decision.secrets_set(having(api_key="k1" * 200, email="ann@acme.example")) == {"k1" * 200}

@@ -9,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 from gateway.base.principal import Principal
 from gateway.config.backends import BackendSettings
 from gateway.config.secrets import named_arguments
-from gateway.config.template import CALLER_KINDS, Part, Template
+from gateway.config.template import CALLER_KINDS, Part, Template, escape_claim
 from gateway.output.redaction.detectors import Detector
 from gateway.output.redaction.secret_finder import BESIDE
 from gateway.output.redaction.secret_names import (
@@ -18,6 +18,7 @@ from gateway.output.redaction.secret_names import (
     is_made_of_words,
     is_secret,
     meaning_of,
+    names_a_secret_claim,
 )
 
 MIN_DECLARED = 4
@@ -32,6 +33,7 @@ _USER_INFO = re.compile(r"://([^/\s:@]*+)(?::([^\s?]*))?@")
 # The frame of a key, a line of a key (which the finder knows), or a line of a structured file.
 _NO_SECRET_LINE = re.compile(r"""-----.*|[A-Za-z0-9+/]{32,}=*|[#\[{}\]].*|.*?(?::(?:\s|$)|=(?!=*$)|":).*""")
 _KNOWN_FORMS = tuple(map(Detector.parse, ("api_key", "jwt", "private_key")))
+_SECRET_IF_PER_CALLER = (Meaning.DOUBTFUL, Meaning.AMBIGUOUS, Meaning.LIKELY)
 _SAMPLE_SECRET = "0123456789abcdef" * 2
 
 
@@ -84,6 +86,9 @@ def secrets_in(
     name: str, template: Template, caller: Principal, *, is_endpoint: bool = False, declared: bool = False
 ) -> set[str]:
     """`declared` means that the operator has said that the value is a secret."""
+    in_claims = set(_secret_claims(template, caller))
+    if in_claims and template.is_one_claim:  # It may be longer than a claim within text can be.
+        return in_claims
     pieces = template.pieces(caller, "/data/folder")
     value = "".join(pieces)
     found, claims = set(_inside(value)), set()
@@ -100,11 +105,21 @@ def secrets_in(
             claims.add(piece)
         elif part.kind in ("outside", "file"):
             candidates.append(piece)
-    if meaning in (Meaning.DOUBTFUL, Meaning.LIKELY) and any(part.path for part in template.parts):
+    if meaning in _SECRET_IF_PER_CALLER and any(part.path for part in template.parts):
         meaning = Meaning.SECRET
     for candidate in candidates:
         found.update(_declared(name, candidate.strip()) if declared else _named(name, candidate, meaning))
-    return found - claims
+    return (found - claims) | in_claims
+
+
+def _secret_claims(template: Template, caller: Principal) -> Iterator[str]:
+    """A client holds its user's token, but its model does not, and must not be shown a key from it."""
+    for part in template.parts:
+        if part.kind == "claims" and names_a_secret_claim(part.text):
+            value = caller.claim(part.text)
+            if isinstance(value, str):
+                for spelling in {value, escape_claim(value)}:
+                    yield from _named(part.text, spelling, meaning_of(part.text))
 
 
 def names_a_secret(name: str) -> bool:

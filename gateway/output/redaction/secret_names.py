@@ -16,9 +16,14 @@ class Meaning(enum.Enum):
     ORDINARY = enum.auto()
     """`REGION`, or a setting about a secret, such as `TOKEN_URL`."""
     UNLIKELY = enum.auto()
-    """`CACHE_KEY` or `TOKEN_STORE`. It is a secret only if part of the value looks random."""
+    """`CACHE_KEY` or `SECRETS_BACKEND`. It is a secret only if part of the value looks random."""
     DOUBTFUL = enum.auto()
     """`MAPS_KEY` or `BASIC_AUTH`. It is a secret unless the value reads like a name or an address."""
+    AMBIGUOUS = enum.auto()
+    """`API_KEY_BACKEND` may be a backend's key, or say where keys are kept.
+
+    It counts as LIKELY, unless the value names a host or a well-known system.
+    """
     LIKELY = enum.auto()
     """`DB_PASSWORD_REPORTS`. It is a secret unless the value is a short word or an address."""
     SECRET = enum.auto()
@@ -34,26 +39,37 @@ _QUALIFIERS = (
     r"|read|write|readonly|only|ro|rw|value|string|base|b64|base64|hex|pem|json))*$"
 )
 _PASSWORD = re.compile(rf"(passw(or)?d|pass_?phrase|(^|_)(pass|pwd|pw)){_QUALIFIERS}")
-_SECRET = re.compile(
-    r"(token|secret|authorization|(api|access|private|secret|license|encryption|signing|master)_?keys?)"
-    + _QUALIFIERS
-)
+_SECRET_KEY = r"(api|access|private|secret|license|encryption|signing|master)_?key"
+_SECRET = re.compile(rf"(token|secret|authorization|{_SECRET_KEY}s?){_QUALIFIERS}")
 _PASSWORD_WORD = re.compile(r"passw(or)?d|pass_?phrase")
 _STRONG_WORD = re.compile(
     rf"{_PASSWORD_WORD.pattern}|token|secret|credential|authorization|(api|access|private)_?key"
 )
 _VAGUE_WORD = re.compile(r"(^|_)(keys?|pass|pwd|pw|pat|auth|bearer|jwt|cookie|sig|signature|salt)(_|\d|$)")
+_SWITCH_OR_COUNT = r"^(max|min|num|use|enable|disable|no)_"
 _ABOUT_A_SECRET = re.compile(
-    r"^(max|min|num|use|enable|disable|no)_|^(old)?pwd$|tokenizer|(public|publishable)_?key$"
+    rf"{_SWITCH_OR_COUNT}|^(old)?pwd$|tokenizer|(public|publishable)_?key$"
     r"|(?<!secret)_id$|_(file|path|dir|url|uri|endpoint|host|port|name|user|username|email|type|mode|method"
     r"|provider|prefix|scopes?|audience|issuer|domain|region|env|var|enabled|required|limit|count|size|length"
     r"|ttl|timeout|expiry|algorithm|hasher|sock|arn|version|format)$"
 )
-# TOKEN_STORE may say where tokens are kept, or be the token for a store.
+# A secret may be kept in one of these, or be the secret for it.
+_PLACE = (
+    r"(profile|backend|store|storage|project|namespace|server|vault|realm|source|manager|table|bucket|cache"
+    r"|engine|model|role)"
+)
 _PROBABLY_ABOUT_A_SECRET = re.compile(
-    r"_(id|profile|backend|store|storage|project|alias|namespace|server|vault|realm|location|source|manager"
-    r"|helper|command|process|policy|strategy|flow|grant|scheme|encoding|encoder|header|field|claim|param"
-    r"|label|pattern|regex|table|bucket|cache|engine|driver|class|model|mount|role|interval|lifetime)$"
+    rf"_({_PLACE}|id|alias|location|helper|command|process|policy|strategy|flow|grant|scheme|encoding|encoder"
+    r"|header|field|claim|param|label|pattern|regex|driver|class|mount|interval|lifetime)$"
+)
+_ONE_SECRET = rf"({_PASSWORD_WORD.pattern}|(^|_)(pass|pwd)|token|secret|credentials?|{_SECRET_KEY})"
+_FOR_SOMETHING = re.compile(
+    rf"{_ONE_SECRET}(_[a-z0-9]+)*_{_PLACE}$|{_ONE_SECRET}_(email|provider)$"
+    rf"|({_PASSWORD_WORD.pattern})_(user|host)$"
+)
+_KNOWN_SETTING = re.compile(
+    rf"{_SWITCH_OR_COUNT}|secret_(manager|store|vault)_|token_(bucket|table)$"
+    r"|credentials?_(profile|source|provider|manager|store)$"
 )
 _IDENTIFIER = re.compile(
     r"(^|_)(project|space|issue|board|repo|cache|partition|sort|row|range|hash|foreign|routing|group|lookup"
@@ -70,6 +86,21 @@ _WORD = re.compile(
 _WORD_WITH_NUMBER = re.compile(r"[A-Z]{0,10}\d{1,4}[A-Z]{1,10}|[a-z]{0,10}\d{1,4}[a-z]{1,10}")  # B2BSALES
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _PASSPHRASE = re.compile(r"(?=.{16})[A-Za-z]+\d*([- ][A-Za-z]+\d*){2,}")
+_HOST = re.compile(
+    r"([a-z0-9-]+\.)+(com|net|org|dev|app|cloud|internal|local|corp|example|test|svc|[a-z]{2})(:\d+)?"
+    r"|[a-z][a-z0-9.-]*:\d{2,5}"
+)
+# The words of which settings are made. `secret` is not among them, since people put it into their secrets.
+_SETTING_WORD = re.compile(
+    r"(aws|amazon|azure|gcp|gcloud|google|hashicorp|kubernetes|k8s|docker|vault|keyvault|secrets"
+    r"|secretsmanager|manager|ssm|kms|parameter|store|storage|keyring|keychain|keystore|gnome|libsecret"
+    r"|kwallet|onepassword|bitwarden|keycloak|okta|ldap|oauth|oidc|redis|valkey|memcached|postgres"
+    r"|postgresql|mysql|sqlite|mongodb|dynamodb|firestore|elasticsearch|database|db|cache|file|files"
+    r"|filesystem|disk|memory|in|env|environment|cookie|session|encrypted|plaintext|local|remote|system"
+    r"|native|default|standard|strict|bcrypt|scrypt|argon|prod|production|staging|dev|development|test"
+    r"|testing|admin|readonly|us|eu|europe|asia|east|west|north|south|central|backends?|providers?|client"
+    r"|basic|post|id|name|tokens)\d*"
+)
 _WAY_TO_SIGN_IN = re.compile(r"[A-Za-z_]+(Credential|_credentials)")  # DefaultAzureCredential
 _URL = re.compile(r"[a-z][a-z0-9+]*://\S+")
 _EMAIL_OR_FILE = re.compile(r"[\w.+-]+@([A-Za-z0-9-]+\.)+[a-z]{2,}|[\w.-]+(/[\w.=-]+)+\.[a-z]{2,7}")
@@ -83,6 +114,8 @@ _USUAL_PATH = re.compile(
 @functools.lru_cache(4096)
 def meaning_of(name: str) -> Meaning:
     words = _words_of(name)
+    if _FOR_SOMETHING.search(words) and not _KNOWN_SETTING.search(words):
+        return Meaning.AMBIGUOUS
     if _ABOUT_A_SECRET.search(words):
         return Meaning.ORDINARY
     if _PASSWORD.search(words):
@@ -97,6 +130,11 @@ def meaning_of(name: str) -> Meaning:
     if has_strong_word:
         return Meaning.LIKELY
     return Meaning.UNLIKELY if _IDENTIFIER.search(words) else Meaning.DOUBTFUL
+
+
+def names_a_secret_claim(name: str) -> bool:
+    """Some providers put a user's API key in tokens. A claim has no other sign of that than its name."""
+    return meaning_of(name) in (Meaning.PASSWORD, Meaning.SECRET, Meaning.LIKELY, Meaning.AMBIGUOUS)
 
 
 def _words_of(name: str) -> str:
@@ -117,9 +155,28 @@ def is_secret(name: str, value: str, meaning: Meaning) -> bool:
         return False
     if meaning is Meaning.UNLIKELY:
         return _has_random_part(value)
-    if meaning is Meaning.LIKELY and len(value) >= (6 if names_a_password else 12):
+    if meaning is Meaning.AMBIGUOUS and _reads_like_a_setting(value):
+        return _has_random_part(value)
+    if meaning is not Meaning.DOUBTFUL and len(value) >= (6 if names_a_password else 12):
         return True
-    return bool(_PASSPHRASE.fullmatch(value)) or (len(value) >= 8 and not is_made_of_words(value))
+    return _is_passphrase(value) or (len(value) >= 8 and not is_made_of_words(value))
+
+
+def _reads_like_a_setting(value: str) -> bool:
+    """Whether the value is a host, or at least half of its words are such as `redis` or `prod`."""
+    words = _words_of(value).split("_")
+    known = [word for word in words if _SETTING_WORD.fullmatch(word)]
+    return bool(_HOST.fullmatch(value)) or 2 * len(known) >= len(words)
+
+
+def _is_passphrase(value: str) -> bool:
+    """Three words or more. Identifiers are joined by `_`, `.` or capitals too, so those are looked into."""
+    if _PASSPHRASE.fullmatch(value):
+        return True
+    words = _words_of(value).split("_")
+    if "/" in value or _HOST.fullmatch(value) or any(map(_SETTING_WORD.fullmatch, words)):
+        return False
+    return bool(_PASSPHRASE.fullmatch("-".join(words)))
 
 
 def is_made_of_words(value: str) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from gateway.config.template import Template
 from gateway.output.redaction.redactor import MARK
-from gateway.output.redaction.secret_names import Meaning, meaning_of
+from gateway.output.redaction.secret_names import names_a_secret_claim
 from gateway.policy.arguments.declared import branches_of
 from gateway.policy.arguments.rules import Rule
 from gateway.protocol.messages import Json, object_at
@@ -47,9 +47,8 @@ def private_values(name: str, value: Any) -> Iterator[tuple[str, Template]]:
 
 
 def _has_secret_claim(template: Template) -> bool:
-    """Some providers put a user's API key in tokens. An approver or an outside check must not get it."""
-    meanings = (meaning_of(part.text) for part in template.parts if part.kind == "claims")
-    return any(meaning in (Meaning.PASSWORD, Meaning.SECRET, Meaning.LIKELY) for meaning in meanings)
+    """An approver or an outside check must not get such a claim."""
+    return any(part.kind == "claims" and names_a_secret_claim(part.text) for part in template.parts)
 
 
 def masked(rules: dict[str, Rule], sent: Json) -> Json:
