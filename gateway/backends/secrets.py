@@ -19,6 +19,8 @@ from gateway.protocol.messages import Json
 
 MAX_REMEMBERED_SECRETS = 64
 """For each user or tenant, beside those in use and those that a running child was started with."""
+MAX_CARRIED_LENGTH = 400
+"""Of a longer token, a task's id carries only this many characters from the end, where its signature is."""
 MAX_HISTORIES = 20_000
 MAX_PREDECESSORS = 64
 REMEMBER_SECONDS = 3600
@@ -71,7 +73,7 @@ class BackendSecrets:
         self._recent: Cache[str, _History] = Cache(MAX_HISTORIES)
         self._fixed_redactor: Redactor | None = None
         self._set_by_policy: Cache[str, list[str]] = Cache(MAX_HISTORIES)
-        """For each user, the secrets that a policy's `set` has lately put into their calls, oldest first."""
+        """For each user, the secrets that `set` has lately sent or their tasks have carried, oldest first."""
         self.has_set_secrets = False
         self._predecessors: list[BackendSecrets] = []
         """Those of the same backend before reloads replaced it, oldest first."""
@@ -140,6 +142,17 @@ class BackendSecrets:
             self._set_by_policy.put(caller.key, known, REMEMBER_SECONDS)
             self.has_set_secrets = True
         return frozenset(known)
+
+    def unknown_elsewhere(self, call: Call) -> frozenset[str]:
+        """Returns the secrets of this call that another gateway process could not work out later.
+
+        Each process obtains tokens of its own, and a caller's file may have been replaced by then.
+        """
+        secrets = secrets_in_credentials(call.credentials)
+        if self.can_rotate and self._settings.url:  # A child's own replica redacts what it was started with.
+            history = self._history(call.caller, call.credentials)
+            secrets |= history.secrets & {secret for _, secret in history.current}
+        return frozenset(secret[-MAX_CARRIED_LENGTH:] for secret in secrets)
 
     def for_child(self, caller: Principal) -> ChildSecrets:
         """For a child that is about to start, which must keep the result for as long as it runs."""

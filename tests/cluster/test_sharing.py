@@ -165,6 +165,30 @@ async def test_a_changed_rate_holds_at_once_and_no_limit_is_too_large(backend, s
     assert await cluster.metric("mcp_gateway_redis_errors_total") == 0
 
 
+async def test_a_task_hides_its_secrets_from_a_replica_that_never_sent_them(backend, start_cluster):
+    old, new = "x8Kq2Zp0aB7mN4vC9dL1", "y9Lr3Aq1bC8nO5wD0eM2"
+    tasks = {"extensions": {"io.modelcontextprotocol/tasks": {}}}
+
+    def policy(variable):
+        status = {"properties": {"api_key": {"set": f"${{{variable}}}"}}}
+        return {"tools": {"begin_task": {"arguments": {"status": status}}, "echo": "allow"}}
+
+    server = await backend("modern", "http", quirks={"capabilities": tasks}, auth={"type": "assertion"})
+    cluster = await start_cluster({"b": server}, {"b": policy("OLD")}, env={"OLD": old, "NEW": new})
+    first, second = [await replica.client(capabilities=tasks) for replica in cluster.replicas]
+    await first.call("echo")
+    [sent] = [each for each in server.journal() if each.get("message", {}).get("method") == "tools/call"]
+    assertion = sent["headers"]["Authorization"]  # Each replica signs one of its own.
+    begun = await first.call("begin_task", {"status": {"status": "working", "printed": assertion}})
+    task = {"taskId": begun.result["taskId"]}
+    await cluster.reloading(lambda: cluster.write_policy("b", policy("NEW")))
+    status = (await second.rpc("tasks/get", task)).result
+    assert status["api_key"] == "[redacted]"
+    assert status["printed"].endswith("[redacted]")
+    assert assertion.rpartition(".")[2] not in status["printed"]
+    assert (await first.rpc("tasks/get", task)).result["printed"] == "[redacted]"
+
+
 async def test_a_secret_that_a_rule_set_is_redacted_after_a_reload_has_replaced_it(backend, start_cluster):
     old, new = "x8Kq2Zp0aB7mN4vC9dL1", "y9Lr3Aq1bC8nO5wD0eM2"
 

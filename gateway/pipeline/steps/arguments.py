@@ -75,6 +75,7 @@ class CheckArguments(Step):
         if report.failure:
             raise report.failure
         if report.secrets_set:  # A secret's file may be replaced before the answer comes.
+            call.secrets_set = report.secrets_set
             target.backend.secrets.remember_set(request.caller, report.secrets_set)
         params["name"], params["arguments"] = target.name, proposed.arguments
 

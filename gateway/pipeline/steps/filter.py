@@ -57,7 +57,7 @@ class Filter(Step):
             backend=backend_state,
             rounds=call.state.rounds + 1,
             spent=call.state.spent + answer.seconds,
-            set_secrets=call.state.set_secrets | target.decision.secrets_set(request.caller),
+            set_secrets=_set_secrets(call),
         )
         reply = answer.output.whole(result) | {
             "requestState": await self.services.states.seal(request, target, state)
@@ -67,8 +67,14 @@ class Filter(Step):
         return reply
 
     def _task(self, call: LiveCall) -> Json:
-        task = call.answer.result
-        sealed_id = self.services.task_ids.seal(call.request, call.target, task.get("taskId"))
+        request, target, task = call.request, call.target, call.answer.result
+        secrets = _set_secrets(call) | target.backend.secrets.unknown_elsewhere(call.answer.call)
+        sealed_id = self.services.task_ids.seal(request, target, task.get("taskId"), secrets)
         # The task's outcome is read with tasks/get, which applies the tool's bounds to it.
         status = call.answer.output.whole(without(task, "result", "error", "inputRequests"))
         return status | {"taskId": sealed_id}
+
+
+def _set_secrets(call: LiveCall) -> frozenset[str]:
+    """Returns the secrets that the policy's `set` has sent, in this round and in earlier ones."""
+    return call.state.set_secrets | call.secrets_set

@@ -24,6 +24,8 @@ from gateway.protocol.messages import Json, decode
 from gateway.protocol.schemas import Schema
 from gateway.workers.pool import WorkerPool
 
+_NO_SECRETS: frozenset[str] = frozenset()
+
 
 class Confirmation(NamedTuple):
     """One reason why the user must confirm a call."""
@@ -78,12 +80,23 @@ class ProposedCall(msgspec.Struct):
 class LiveCall:
     """One round of a client's call. Each field is set by the step that is named beside it."""
 
-    __slots__ = ("answer", "headers", "params", "proposed", "reply", "request", "state", "target")
+    __slots__ = (
+        "answer",
+        "headers",
+        "params",
+        "proposed",
+        "reply",
+        "request",
+        "secrets_set",
+        "state",
+        "target",
+    )
 
     target: Target  # Route
     proposed: ProposedCall  # Route
     params: Json  # CheckArguments. These are what the backend is sent.
     headers: dict[str, str] | None  # CheckArguments. These repeat some arguments, if the tool asks for that.
+    secrets_set: frozenset[str]  # CheckArguments. The policy's `set` has put these among the arguments.
     state: RequestState  # Resume
     answer: BackendAnswer  # Send
     reply: Result | None  # Filter, or an earlier step, which thereby ends the round.
@@ -91,6 +104,7 @@ class LiveCall:
     def __init__(self, request: Request) -> None:
         self.request = request
         self.state = FIRST_ROUND
+        self.secrets_set = _NO_SECRETS
         self.headers = self.reply = None
 
 
