@@ -11,7 +11,9 @@ from typing import NamedTuple
 from gateway.catalog.catalog import BackendCatalog
 from gateway.catalog.items import Item, report_withheld
 from gateway.catalog.listings import Listing
-from gateway.catalog.view import View
+from gateway.catalog.view import NOT_PINNED, View
+from gateway.policy.decision import Decision
+from gateway.policy.disabled import DISABLED
 from gateway.protocol.apps import for_pages_only, is_visible_to, without_page
 from gateway.protocol.messages import Json
 from gateway.protocol.names import public_name
@@ -63,5 +65,22 @@ def fit_pages(
         if item in names
         and counts[item.name] == 1
         and public_name("", item.name) == item.name
-        and not any(view.find(catalog, listing, item.name) for catalog, listing in listings.items())
+        and not _is_taken(view, listings, item.name)
     ]
+
+
+def _is_taken(view: View, listings: Mapping[BackendCatalog, Listing], name: str) -> bool:
+    for catalog, listing in listings.items():
+        item = view.find(catalog, listing, name)
+        if item and keeps_its_name(view.decide_item(catalog.name, "tools", item)):
+            return True
+    return False
+
+
+def keeps_its_name(decision: Decision) -> bool:
+    """Whether a tool with this decision keeps pages from using its name for another backend's tool.
+
+    One that the policy denies does not, or any backend could stop another's page by listing a name. One that
+    is only disabled or not yet pinned does, since clients may still have it in their lists.
+    """
+    return decision.allowed or decision.listed or decision is DISABLED or decision is NOT_PINNED

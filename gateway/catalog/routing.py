@@ -12,7 +12,7 @@ from gateway.auth.tokens.resource import Resource
 from gateway.backends.backend import Backend
 from gateway.base.instance_key import InstanceKey
 from gateway.base.principal import Principal
-from gateway.catalog.apps import page_tools
+from gateway.catalog.apps import keeps_its_name, page_tools
 from gateway.catalog.catalog import BackendCatalog
 from gateway.catalog.items import Item
 from gateway.catalog.listings import Listing
@@ -100,8 +100,15 @@ class Router:
         return self._allowed(context.caller, await self.find_uri(context, uri))
 
     async def find_name(
-        self, context: CallerContext, kind: NamedKind, name: object, *, is_original: bool = False
+        self,
+        context: CallerContext,
+        kind: NamedKind,
+        name: object,
+        *,
+        is_original: bool = False,
+        shows_pages: bool = False,
     ) -> Target:
+        """`shows_pages` says that the client has declared the MCP Apps extension."""
         if type(name) is not str:
             raise Refusal("malformed", "`name` must be a string.")
         view, audit, caller = self._views.of(context), context.audit, context.caller
@@ -147,7 +154,8 @@ class Router:
                 hidden = target
         if failure:
             raise failure
-        may_be_bare = hidden is None and kind == "tools" and not is_original
+        is_free = hidden is None or (shows_pages and not keeps_its_name(hidden.decision))
+        may_be_bare = is_free and kind == "tools" and not is_original
         if may_be_bare and (bare := await self._find_bare_name(view, context, name)):
             if bare.decision.allowed or bare.decision.listed:
                 return bare

@@ -1,5 +1,7 @@
 """MCP Apps behind prefixes: a page calls its backend's tools by their bare names."""
 
+import asyncio
+
 from tests.catalog.extended import extended_backend
 
 SHOWS_PAGES = {"extensions": {"io.modelcontextprotocol/ui": {"mimeTypes": ["text/html;profile=mcp-app"]}}}
@@ -65,8 +67,16 @@ async def test_a_page_is_withheld_if_its_calls_would_reach_a_backend_with_no_pre
     assert listed["clock_show-clock"]["_meta"]["ui"] == {}
     assert "resourceUri" in listed["map_show-map"]["_meta"]["ui"]
     assert (await client.call("tick")).text == "plain tick"
-    assert (await client.call("zoom")).error["message"] == "Unknown tool: zoom"
     await gateway.logged("its calls of tick would reach another tool")
+
+    # A tool that the policy denies does not hold its name against a page.
+    assert listed["zoom"]["_meta"]["ui"] == {"visibility": ["app"]}
+    assert (await client.call("zoom")).text == "map zoom"
+    assert (await (await gateway.client()).call("zoom")).error["message"] == "Unknown tool: zoom"
+
+    # A model may still have a disabled tool in its list, and its call must not run another.
+    assert (await asyncio.to_thread(gateway.run, "disable", "tick", "--backend", "plain")).returncode == 0
+    assert (await client.call("tick")).error["message"] == "Unknown tool: tick"
 
 
 async def test_a_page_comes_whole_and_unframed_or_not_at_all(start):

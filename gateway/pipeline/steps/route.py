@@ -4,6 +4,7 @@ from gateway.pipeline.params import data_folder_for
 from gateway.pipeline.steps.step import LiveCall, ProposedCall, Step
 from gateway.pipeline.wrapped_calls import check_wrapped_call
 from gateway.protocol.errors import Failure
+from gateway.protocol.messages import APPS, object_at
 
 
 class Route(Step):
@@ -12,7 +13,11 @@ class Route(Step):
     async def run(self, call: LiveCall) -> None:
         request, router = call.request, self.services.router
         if request.method == "tools/call":
-            target = await router.find_name(request, "tools", request.params.get("name"))
+            capabilities = request.channel.capabilities
+            shows_pages = "extensions" in capabilities and APPS in object_at(capabilities, "extensions")
+            target = await router.find_name(
+                request, "tools", request.params.get("name"), shows_pages=shows_pages
+            )
         elif request.method == "prompts/get":
             target = await router.find_name(request, "prompts", request.params.get("name"))
         else:
