@@ -130,7 +130,7 @@ class Gateway:
             AccountTools(views, router, states, accounts),
         ]
         builtin_tools = BuiltinTools(own_tools, calls.run)
-        lists, skills = Lists(views, builtin_tools), Skills(views, router, sender, store)
+        lists, skills = Lists(views, builtin_tools, flows), Skills(views, router, sender, store, flows)
         self.streams = StreamHub(
             views, router, BackendSubscriptions(catalog), task_ids, result_pages, checks, flows, events
         )

@@ -12,6 +12,8 @@ from gateway.catalog.listings import DATA_KINDS, Listing
 from gateway.catalog.skills import served_skill
 from gateway.catalog.view import NamedKind, View
 from gateway.policy.decision import Decision
+from gateway.policy.labels import Labels
+from gateway.protocol.apps import is_page
 from gateway.protocol.messages import Json, without
 
 _Listings = dict[BackendCatalog, Listing]
@@ -29,6 +31,8 @@ class MergedList:
     """Whether any of these has `overflow: page`."""
     tools_for_pages: list[Json] = field(default_factory=list)
     """Some of the tools again, under the bare names by which the pages of MCP Apps call them."""
+    untrusted: dict[tuple[str, bool], Labels] = field(default_factory=dict)
+    """The labels of the resources for which `listing_marks` holds, by backend and by `private`."""
 
 
 async def merged_list(view: View, context: CallerContext, kind: str) -> MergedList:
@@ -37,7 +41,7 @@ async def merged_list(view: View, context: CallerContext, kind: str) -> MergedLi
     catalogs = view.backends_offering(capability)
     listings = await read_listings(context, catalogs, kind, view.config.settings.server.list_timeout)
     if kind in DATA_KINDS:
-        merged = MergedList(_by_uri(view, listings, kind))
+        merged = _by_uri(view, listings, kind)
     elif kind == "resourceTemplates":
         merged = MergedList(_templates(view, listings))
     else:
@@ -81,9 +85,10 @@ def merge_named(view: View, listings: _Listings, kind: NamedKind) -> MergedList:
     return MergedList(list(listed.values()), has_paging=has_paging, tools_for_pages=tools_for_pages)
 
 
-def _by_uri(view: View, listings: _Listings, kind: str) -> list[Json]:
+def _by_uri(view: View, listings: _Listings, kind: str) -> MergedList:
     """Resources, or skills."""
-    listed = []
+    listed: list[Json] = []
+    merged = MergedList(listed)
     for catalog, listing in listings.items():
         for uri, item in listing.items.items():
             _, decisions = view.decide_resource(uri)
@@ -92,10 +97,22 @@ def _by_uri(view: View, listings: _Listings, kind: str) -> list[Json]:
             if sum(uri in other.items for rival, other in listings.items() if rival.name in decisions) > 1:
                 report_withheld(catalog.name, uri, "collision", "another backend has this URI too")
             elif kind == "resources":
-                listed.append(listed_resource(view, catalog, item, decisions[catalog.name]))
+                decision = decisions[catalog.name]
+                listed.append(listed_resource(view, catalog, item, decision))
+                if listing_marks(uri, decision):
+                    merged.untrusted[catalog.name, decision.labels.private] = decision.labels
             elif skill := served_skill(view, catalog, item):
                 listed.append(skill)
-    return listed
+    return merged
+
+
+def listing_marks(uri: str, decision: Decision) -> bool:
+    """Whether being told of a resource counts as reading it, for flow rules.
+
+    The name of an `untrusted` one, such as a ticket's title, is a stranger's text too. An app's page is part
+    of its server, as a tool's description is.
+    """
+    return decision.labels.untrusted and not is_page(uri)
 
 
 def listed_resource(view: View, catalog: BackendCatalog, item: Item, decision: Decision) -> Json:

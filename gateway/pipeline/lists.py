@@ -6,6 +6,7 @@ from gateway.catalog.merging import merged_list
 from gateway.catalog.view import Views
 from gateway.pipeline.builtin import search
 from gateway.pipeline.builtin.registry import BuiltinTools
+from gateway.pipeline.flows.tracker import FlowTracker
 from gateway.pipeline.request import Request
 from gateway.pipeline.result_filter import MAX_TTL_MS
 from gateway.protocol.errors import UNAVAILABLE, Failure, Refusal
@@ -17,9 +18,10 @@ _KIND_OF_METHOD = {listed.method: kind for kind, listed in KINDS.items()}
 class Lists:
     """The handlers. They answer from the catalog, and add the gateway's own tools."""
 
-    def __init__(self, views: Views, builtin_tools: BuiltinTools) -> None:
+    def __init__(self, views: Views, builtin_tools: BuiltinTools, flows: FlowTracker) -> None:
         self._views = views
         self._builtin_tools = builtin_tools
+        self._flows = flows
 
     async def discover(self, request: Request) -> Json:
         description = await describe(self._views.of(request), request)
@@ -33,6 +35,9 @@ class Lists:
         if kind == "tools" and view.is_searched:
             return _cacheable({kind: search.DEFINITIONS}, 0)
         merged = await merged_list(view, request, kind)
+        if self._flows.is_on:
+            for (backend, _), labels in merged.untrusted.items():
+                await self._flows.mark_by_list(request.caller, backend, labels)
         definitions = merged.definitions
         if APPS in object_at(request.channel.capabilities, "extensions"):
             definitions = definitions + merged.tools_for_pages

@@ -5,11 +5,12 @@ from contextlib import suppress
 from gateway.backends.transports.interface import bad_reply
 from gateway.catalog.items import Item
 from gateway.catalog.listings import SERVER
-from gateway.catalog.merging import listed_resource
+from gateway.catalog.merging import listed_resource, listing_marks
 from gateway.catalog.routing import NotVisible, Router, Target
 from gateway.catalog.skills import served_skill
 from gateway.catalog.view import Views
 from gateway.cluster.store import Store
+from gateway.pipeline.flows.tracker import FlowTracker
 from gateway.pipeline.request import Request
 from gateway.pipeline.sending import BackendAnswer, Sender
 from gateway.pipeline.steps.limit import count_against_rates
@@ -23,11 +24,14 @@ _NOT_CACHEABLE = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 class Skills:
     """The handlers. Each asks the backend afresh, under the decision that would govern reading the URI."""
 
-    def __init__(self, views: Views, router: Router, sender: Sender, store: Store) -> None:
+    def __init__(
+        self, views: Views, router: Router, sender: Sender, store: Store, flows: FlowTracker
+    ) -> None:
         self._views = views
         self._router = router
         self._sender = sender
         self._store = store
+        self._flows = flows
 
     async def get(self, request: Request) -> Json:
         target = await self._router.allowed_uri(request, request.params.get("uri"))
@@ -58,7 +62,7 @@ class Skills:
         children = answer.result.get("resources")
         if not isinstance(children, list):
             raise bad_reply("a directory with no `resources` in it")
-        page: Json = {"resources": self._visible(request, target, children)}
+        page: Json = {"resources": await self._visible(request, target, children)}
         if isinstance(answer.result.get("nextCursor"), str):
             page["nextCursor"] = answer.result["nextCursor"]
         return answer.output.whole(page) | {"resultType": "complete"}
@@ -76,7 +80,7 @@ class Skills:
         target = await self._router.allowed_uri(request, uri + "/")
         return target, {"uri": target.name.removesuffix("/")}
 
-    def _visible(self, request: Request, target: Target, children: list[object]) -> list[Json]:
+    async def _visible(self, request: Request, target: Target, children: list[object]) -> list[Json]:
         view, visible = self._views.of(request), []
         for child in children:
             try:
@@ -87,6 +91,8 @@ class Skills:
             decision = view.decide_uri(target.backend.name, item.name + "/" if is_directory else item.name)
             if decision.listed:
                 visible.append(listed_resource(view, target.catalog, item, decision))
+                if self._flows.is_on and listing_marks(item.name, decision):
+                    await self._flows.mark_by_list(request.caller, target.backend.name, decision.labels)
         return visible
 
 

@@ -28,6 +28,8 @@ async def test_everything_that_a_labelled_grant_returns_marks_until_an_operator_
     await assert_marked_and_clear()
     await client.rpc("resources/read", {"uri": "test://public"})
     await assert_marked_and_clear()
+    assert "test://public" in await client.names("resources")
+    await assert_marked_and_clear()
     assert (await client.once("tools/call", ASK | {"name": "web_ask"})).result["inputRequests"]
     await assert_marked_and_clear()
 
@@ -54,6 +56,9 @@ async def test_everything_that_a_labelled_grant_returns_marks_until_an_operator_
     await eventually(lambda: stream.params("notifications/resources/updated"))
     await assert_marked_and_clear()
 
+    # Definitions are the server's own, and can be pinned.
+    assert "web_echo" in await client.names("tools")
+    assert "web_greet" in await client.names("prompts")
     # What the gateway refuses by itself holds no text of the backend's.
     assert (await client.rpc("prompts/get", {"name": "web_hidden"})).error
     assert (await client.call("mail_wipe")).text

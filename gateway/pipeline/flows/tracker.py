@@ -5,6 +5,8 @@ import time
 from contextlib import suppress
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gateway.base.principal import Principal
 from gateway.base.tasks import supervise
 from gateway.catalog.routing import Target
@@ -13,6 +15,7 @@ from gateway.config.flows import FlowSettings
 from gateway.pipeline.flows.records import FlowUpdate, user_key
 from gateway.pipeline.flows.store import CHECK_SECONDS, SWEEP_SECONDS, MarkStore
 from gateway.policy.flows import NO_MARKS, Marks, flow_of, flows_for, longest_memory
+from gateway.policy.labels import Labels
 from gateway.policy.live_config import LiveConfig
 
 
@@ -62,6 +65,12 @@ class FlowTracker:
         With no target, nothing new was received, and the marks that were live at `began` are renewed.
         """
         await self._marks.add(_key(caller), self._activity(caller, target, began or time.time()))
+
+    async def mark_by_list(self, caller: Principal, backend: str, labels: Labels) -> None:
+        """Await it before the caller gets a list that names a resource with these labels."""
+        now = time.time()
+        marks = Marks.caused_by(labels, backend, "", now)
+        await self._marks.add(_key(caller), replace(self._activity(caller, None, now), marks=marks))
 
     def is_marked_by(self, caller: Principal, target: Target) -> bool:
         """Whether it is known at once that `mark` would have nothing to do."""
