@@ -110,6 +110,43 @@ async def test_a_call_that_ends_its_own_session_is_not_sent_again(server, start)
         assert (await client.call(f"{quirk}_run")).text == "ok"
 
 
+async def test_a_call_that_a_dying_server_has_begun_is_not_sent_again(server, start):
+    """Each server answers the call with the status that it has for an unknown session."""
+    begun = []
+
+    class Slow(web.Response):
+        async def prepare(self, request):
+            await asyncio.sleep(1.5)
+            return await super().prepare(request)
+
+    def refusal(quirk, message):
+        if quirk == "other_words":
+            return error(message, "No valid session ID", 400)
+        return web.Response(status=502 if quirk == "gone" else 404)
+
+    def intercept(quirk, request, message):
+        session = request.headers.get("Mcp-Session-Id")
+        if session and session not in server.sessions:
+            return refusal(quirk, message)
+        if message.get("method") != "tools/call" or quirk in begun:
+            return None
+        begun.append(quirk)
+        server.sessions.remove(session)
+        if quirk == "answer_on_get":  # This one has a GET stream, which ends with the session.
+            server.streams[session].put_nowait(b"")
+        if quirk == "other_words":
+            return error(message, "Shutting down", 400)
+        return Slow(status=404) if quirk == "slow" else web.Response(status=404)
+
+    server.intercept = intercept
+    quirks = ("slow", "answer_on_get", "other_words", "gone")
+    client = await (await start({quirk: server.entry(quirk) for quirk in quirks})).client()
+    for quirk in quirks:
+        assert "may have" in (await client.call(f"{quirk}_run")).failure, quirk
+        assert server.runs[quirk] == 0, quirk
+        assert (await client.call(f"{quirk}_run")).text == "ok"
+
+
 async def test_a_failure_says_why_and_what_to_do(server, start):
     async with Quirky() as other:
         strays = []

@@ -2,11 +2,15 @@
 
 The specification has the server answer 404. Real ones also answer 400, 401, 403, 500, or 200 with an error,
 and any of these may just as well be about the call or the credential. So a `ping` decides.
+
+A server that is shutting down may give that same answer to a call that it has begun, and the protocol has no
+way to tell the two apart. So a tool call counts as turned away only if nothing suggests that it was begun.
 """
 
 import asyncio
 import re
 import secrets
+import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple
@@ -21,6 +25,9 @@ from gateway.protocol.sse import EventParser
 
 SESSION = "Mcp-Session-Id"
 CHECK_SECONDS = 3
+REFUSAL_SECONDS = 0.5
+REFUSAL_ROUND_TRIPS = 4
+"""A refusal comes within that time and this many times a ping's, which allows for a new TLS connection."""
 INITIALIZED = {"jsonrpc": "2.0", "method": "notifications/initialized"}
 
 _ABOUT_SESSION = re.compile(r"session|initiali[sz]", re.IGNORECASE)
@@ -29,11 +36,11 @@ Send = Callable[[str, str | None, bytes | None, Cookies], Coroutine[Any, Any, Re
 """Makes a request with a method, a session's id, a body and cookies."""
 
 Verdict = Literal["alive", "lost", "turned_away"]
-"""What has become of a session. With `turned_away` it is lost, and the request has certainly not run."""
+"""What has become of a session. With `turned_away` it is lost, and the request may be sent again."""
 
 
 class Answer(NamedTuple):
-    """How a server has answered: with this status, and with 200 perhaps this JSON-RPC error's message."""
+    """How a server has answered: its status and, with 200 or 400, the message of any JSON-RPC error."""
 
     status: int
     error: str | None = None
@@ -57,6 +64,20 @@ class SessionCheck:
         self._initialize = initialize
         self._checks: SingleFlight[Verdict] = SingleFlight()
         self._ping_tells_errors_apart = True
+        self._ping_seconds = 0.0
+        self._stream_ended_at = 0.0
+
+    def note_stream_ended(self) -> None:
+        """Call it whenever the session's GET stream ends, as it does when its server stops."""
+        self._stream_ended_at = time.monotonic()
+
+    async def judge_tool_call(self, answer: Answer, sent_at: float) -> Verdict:
+        """As `judge`, for the one kind of request that it may be harmful to repeat."""
+        seconds = time.monotonic() - sent_at
+        verdict = await self.judge(answer)
+        was_slow = seconds > REFUSAL_SECONDS + REFUSAL_ROUND_TRIPS * self._ping_seconds
+        session_ended_during_call = self._stream_ended_at > sent_at
+        return "lost" if verdict == "turned_away" and (was_slow or session_ended_during_call) else verdict
 
     async def judge(self, answer: Answer) -> Verdict:
         """Finds out whether a request got this answer because the session is gone."""
@@ -69,11 +90,15 @@ class SessionCheck:
     async def _check(self, answer: Answer) -> Verdict:
         with suppress(Failure, TimeoutError):
             async with asyncio.timeout(CHECK_SECONDS):
+                began = time.monotonic()
                 pinged = await self._ping(self._session, self._cookies)
+                self._ping_seconds = time.monotonic() - began
+                if answer.status in (400, 404) and pinged == answer:
+                    return "turned_away"
                 if answer.status == 404:
-                    return "alive" if pinged.status == 200 else "turned_away"
+                    return "alive" if pinged.status == 200 else "lost"
                 if answer.status == 400:
-                    return "turned_away" if pinged.status in (400, 404) else "alive"
+                    return "lost" if pinged.status in (400, 404) else "alive"
                 if pinged != answer:
                     # If 404 is how this server refuses an old session, the request came while it was alive.
                     return "lost" if pinged.status == 404 else "alive"
@@ -83,7 +108,7 @@ class SessionCheck:
         if answer.status < 300:
             # The server ignores `ping`, or has one error for everything. Its errors need not wait again.
             self._ping_tells_errors_apart = False
-        return "turned_away" if answer.status == 404 else "alive"
+        return "lost" if answer.status == 404 else "alive"
 
     async def _new_session_does_better(self, answer: Answer) -> bool:
         cookies = Cookies()
@@ -106,9 +131,9 @@ class SessionCheck:
             return await self._read(response)
 
     async def _read(self, response: Response) -> Answer:
-        if response.status >= 300:
+        if response.status >= 300 and response.status != 400:
             return Answer(response.status)
-        data = b""
+        data, status = b"", 400 if response.status == 400 else 200
         if is_stream(response):
             async for event in self._client.events(response, EventParser(self._client.max_size)):
                 if event.name == b"message":
@@ -117,8 +142,8 @@ class SessionCheck:
         else:
             data = bytes(await self._client.body(response))
         with suppress(ValueError):
-            return Answer(200, error_message(decode_reply(data)))
-        return Answer(200)
+            return Answer(status, error_message(decode_reply(data)))
+        return Answer(status)
 
 
 def error_message(message: Any) -> str | None:

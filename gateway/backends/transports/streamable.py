@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+import time
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any
@@ -45,20 +46,21 @@ class StreamableHttp(HttpTransport):
     ) -> None:
         parser, is_legacy = None, "Mcp-Method" not in headers
         replies = self._reply_reader(request_id)
+        sent_at = time.monotonic()
         response = await self._send("POST", POST | headers, body, cookies)
         try:
             if response.status >= 300:
-                await self._rejected(response, request_id, is_legacy)
+                await self._rejected(response, request_id, is_legacy, sent_at)
                 return
             if is_legacy and not self._in_session:
                 self._adopt_session(response, body)
             if is_stream(response):
                 parser = EventParser(self._client.max_size)
-                await self._read(response, parser, request_id, is_first=True)
+                await self._read(response, parser, request_id, sent_at)
             elif data := await self._client.body(response, replies):
                 message = _decode_body(data, replies)
                 if self._in_session and type(message) is dict and "error" in message:
-                    await self._check_error(message)
+                    await self._check_error(message, request_id, sent_at)
                 self._receiver.received(message, request_id)
             elif response.status == 202 and self._listening and not self._listening.done():
                 return  # Some servers send every answer on the session's GET stream.
@@ -89,11 +91,15 @@ class StreamableHttp(HttpTransport):
             headers |= self._session_headers | {SESSION: session}
         return self._client.send(method, self._url, headers, body, cookies)
 
-    async def _check_session(self, answer: Answer) -> None:
-        """Gives up the session if it is lost. Then raises NotSent, if the request has certainly not run."""
+    async def _check_session(self, answer: Answer, request_id: int, sent_at: float) -> None:
+        """Gives up the session if it is lost. Then raises NotSent, if the request may be sent again."""
         if not (self._in_session and self._session_check):
             return
-        verdict = await self._session_check.judge(answer)
+        call = self._receiver.call_of(request_id)
+        if call and call.method != "tools/call":
+            verdict = await self._session_check.judge(answer)
+        else:
+            verdict = await self._session_check.judge_tool_call(answer, sent_at)
         if verdict != "alive":
             self._receiver.outdated()
         if verdict == "turned_away":
@@ -102,21 +108,28 @@ class StreamableHttp(HttpTransport):
                 "processes, its load balancer must keep each session on one"
             )
             raise NotSent("backend_down", "The backend has lost its session. Try again.", detail=detail)
+        if verdict == "lost" and 400 <= answer.status < 500:
+            raise backend_lost(f"HTTP {answer.status}: the server has lost the session, perhaps mid-call")
 
-    async def _check_error(self, message: Json) -> None:
+    async def _check_error(self, message: Json, request_id: int, sent_at: float) -> None:
         text = error_message(message)
         if text is not None and message["error"].get("code") != METHOD_NOT_FOUND:
-            await self._check_session(Answer(200, text))
+            await self._check_session(Answer(200, text), request_id, sent_at)
 
-    async def _rejected(self, response: Response, request_id: int, is_legacy: bool) -> None:
-        await self._check_session(Answer(response.status))
+    async def _rejected(self, response: Response, request_id: int, is_legacy: bool, sent_at: float) -> None:
+        if response.status != 400:
+            await self._check_session(Answer(response.status), request_id, sent_at)
         if response.status in (401, 403):
             raise failure_for(response)
         message: Json = {}
+        text = None
         with suppress(ValueError, Failure):
             decoded = decode_reply(await self._client.body(response))
-            if error_message(decoded) is not None and as_integer(decoded["error"].get("code")) is not None:
+            text = error_message(decoded)
+            if text is not None and as_integer(decoded["error"].get("code")) is not None:
                 message = decoded
+        if response.status == 400:  # It has many meanings, so its words count too.
+            await self._check_session(Answer(400, text), request_id, sent_at)
         is_addressed = as_integer(message.get("id")) == request_id
         if response.status in (400, 404, 405) and not self._in_session and not is_addressed:
             self._receiver.rejected_as_wrong_era(request_id)
@@ -129,10 +142,10 @@ class StreamableHttp(HttpTransport):
         self._receiver.received(without(message, "method") | {"jsonrpc": "2.0", "id": request_id}, request_id)
 
     async def _read(
-        self, response: Response, parser: EventParser, request_id: int, is_first: bool = False
+        self, response: Response, parser: EventParser, request_id: int, sent_at: float = 0
     ) -> None:
-        """Reads a request's own stream. `is_first` says that nothing has yet come for the request."""
-        close_timer, replies = None, self._reply_reader(request_id)
+        """Reads a request's own stream. `sent_at` is left out when a stream is resumed."""
+        close_timer, replies, is_first = None, self._reply_reader(request_id), sent_at > 0
         async for event in self._client.events(response, parser, replies):
             if event.name == b"message":
                 try:
@@ -142,7 +155,7 @@ class StreamableHttp(HttpTransport):
                         raise bad_reply(str(error)) from None
                     continue  # Such as a keep-alive, or `[DONE]`.
                 if is_first and self._in_session and type(message) is dict and "error" in message:
-                    await self._check_error(message)
+                    await self._check_error(message, request_id, sent_at)
                 is_first = False
                 self._receiver.received(message, request_id)
             # Reading to the end lets the connection be reused. A server gets one second after its answer to
@@ -219,11 +232,15 @@ class StreamableHttp(HttpTransport):
 
     async def _read_session_stream(self, response: Response, parser: EventParser) -> None:
         replies = self._reply_reader()
-        async for event in self._client.events(response, parser, replies):
-            if event.is_cut:
-                self._receiver.interrupted()  # It may have been a notification.
-            if event.name == b"message":
-                self._receive_shared(event, replies)
+        try:
+            async for event in self._client.events(response, parser, replies):
+                if event.is_cut:
+                    self._receiver.interrupted()  # It may have been a notification.
+                if event.name == b"message":
+                    self._receive_shared(event, replies)
+        finally:
+            if self._session_check:
+                self._session_check.note_stream_ended()
 
     async def _shows_session_ended(self, status: int) -> bool:
         """Judges the refusal of a GET stream. With 400, the server may only think that the last is open."""
