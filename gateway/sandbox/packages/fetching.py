@@ -188,7 +188,9 @@ class PackageSource:
             # Another process with the same data folder may have been quicker.
             if await asyncio.to_thread(needs_install, project):
                 log.info(
-                    "%s will work without Node: %s", project.parent.name, str(error) or "npm is too slow"
+                    "the optional Node part of %s could not be installed, so it will work without that: %s",
+                    project.parent.name,
+                    str(error) or "npm is too slow",
                 )
                 await asyncio.to_thread(do_without_node, project)
         finally:
@@ -203,7 +205,7 @@ class PackageSource:
             draft.add_variables(npm_settings(draft) | self._static_env() | _QUIET_NPM | own)
             npm = shutil.which("npm", path=draft.env["PATH"])
             if not npm:
-                raise OSError("npm is not on PATH")
+                raise OSError("npm is not on PATH; install Node, which brings it")
             draft.grant_command(npm)
             # With --engine-strict, npm fails here if this Node is too old, and not in a user's call.
             options = ["--ignore-scripts", "--no-package-lock", "--engine-strict"]
