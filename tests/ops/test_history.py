@@ -101,3 +101,15 @@ def test_a_stored_file_opens_and_its_damaged_lines_are_skipped(tmp_path):
 )
 def test_a_backends_error_is_described_without_the_data_that_it_quotes(message, ending):
     assert describe_backend_error(-32603, message).endswith(ending)
+
+
+def test_a_bug_in_the_history_does_not_reach_the_thread_of_the_audit_log(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(writing, "RETRY_SECONDS", 0)
+    writer = HistoryWriter(tmp_path, HistorySettings())
+    with monkeypatch.context() as broken:
+        broken.setattr(writing, "new_segment_path", lambda folder: 1 / 0)
+        writer.add(b"lost\n")
+    writer.add(b"kept\n")
+    writer.close()
+    assert "ZeroDivisionError" in caplog.text
+    assert [segment.path.read_text() for segment in list_segments(history_folder(tmp_path))] == ["kept\n"]

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from gateway.base.files import make_private_folder
@@ -46,7 +47,7 @@ class HistoryWriter:
                 self._append(lines, now)
             elif now >= self._prune_at:
                 self._prune(now)
-        except OSError as error:
+        except Exception as error:  # Anything that escaped would end the thread that writes the audit log.
             self.close()  # The file may end in half a line, which nothing may follow.
             if self._failed_at is None:
                 log.error(
@@ -54,6 +55,7 @@ class HistoryWriter:
                     "them until that is fixed",
                     self._folder,
                     error,
+                    exc_info=not isinstance(error, OSError),
                 )
             self._failed_at = now
             HISTORY_FAILING.set(1)
@@ -100,4 +102,5 @@ class HistoryWriter:
     def close(self) -> None:
         if self._file is not None:
             file, self._file = self._file, None
-            os.close(file)
+            with suppress(OSError):  # A network file system may report a failed write only now.
+                os.close(file)
