@@ -30,8 +30,9 @@ issuers:
 # What each backend may do is in policies/.
 """
 _FROM_ANNOTATIONS = """\
-# Whatever is not allowed here is denied. Tools that claim to be read-only and closed-world start
-# as allowed. That is the server's own word: review them too. Then run `mcp-gateway check --live`.
+# Whatever is not allowed here is denied. Tools that claim to be read-only, and to reach nothing
+# outside, start as allowed. That is only the server's own word, so review them too.
+# Then run `mcp-gateway check --live`.
 # The labels for flow rules are guesses. Add `untrusted: true` wherever outsiders can write the text.
 """
 _FROM_RECIPE = """\
@@ -41,7 +42,7 @@ _FROM_RECIPE = """\
 _POLICY = """\
 backend: {backend}
 
-# Binds every entry below. Add each tenant that may use this backend; without `tenants`, all may.
+# Holds for every entry below. Add each tenant that may use this backend; without `tenants`, all may.
 defaults:
   tenants: [{tenant}]
 """
