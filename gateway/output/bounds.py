@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from gateway.output.content import map_texts, texts_of, with_note, with_text
+from gateway.output.content import map_texts, texts_of, with_note, with_parsed_structure, with_text
 from gateway.output.cutting import CUT_MARK, JsonPath, long_strings, shrink, start_that_fits, text_size
 from gateway.output.framing import Frame, label_structured
 from gateway.protocol.errors import INTERNAL_ERROR, Failure, RpcError
@@ -28,6 +28,7 @@ class Bounded(msgspec.Struct, frozen=True):
     """A result that fits its bound, with its JSON text and whether it had to be cut."""
 
     result: Json
+    """To read its `structuredContent`, use `with_parsed_structure`."""
     encoded: bytes
     cut: bool = False
     rest: str = ""
@@ -60,7 +61,7 @@ def bound_result(
             framed = frame.around_texts(result)
             return Bounded(framed, encode(framed))
     excess = f"{size} bytes, over the bound of {limit}"
-    if overflow != "reject" and not _has_too_many_values(result):
+    if overflow != "reject" and not _has_too_many_values(result := with_parsed_structure(result)):
         read_on = f" {how_to_read_on}" if how_to_read_on else ""
         cutter = _Cutter(result, limit, frame, f"\n[Output truncated: {excess}.{read_on}]")
         if shorter := cutter.cut(output_schema, tool=tool):

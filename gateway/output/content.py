@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from gateway.protocol.messages import Json, object_at
+import msgspec
+
+from gateway.protocol.messages import Json, decode, encode, object_at
 
 _LISTS = ("content", "contents", "messages")
 
@@ -54,6 +56,14 @@ def with_note(result: Json, note: str) -> Json:
     if type(blocks) is not list:
         blocks = []
     return result | {"content": [*blocks, {"type": "text", "text": note}]}
+
+
+def with_parsed_structure(result: Json) -> Json:
+    """Parses the members of `structuredContent` if redaction has left them as JSON text."""
+    structured = result.get("structuredContent")
+    if type(structured) is dict and msgspec.Raw in map(type, structured.values()):
+        return result | {"structuredContent": decode(encode(structured))}
+    return result
 
 
 def holds_base64(parent: Json, key: object) -> bool:

@@ -9,6 +9,7 @@ from gateway.backends.transports.interface import bad_reply
 from gateway.backends.transports.large_replies import UNPARSED, UnparsedResult
 from gateway.catalog.routing import Target
 from gateway.output.bounds import Bounded, bound_error, bound_notification
+from gateway.output.content import with_parsed_structure
 from gateway.output.cutting import text_size
 from gateway.output.framing import ERROR_DATA_LABEL, Frame
 from gateway.output.invisible import visible_json
@@ -129,7 +130,7 @@ class Output:
         self._request.audit.record.redactions = bounded.redactions
         if bounded.cut:
             await self._note_cut(bounded)
-        return bounded.result
+        return with_parsed_structure(bounded.result)
 
     def size_around(self, reply: Json, key: str) -> int:
         """The size of a reply without the value that is about to be put under the key."""

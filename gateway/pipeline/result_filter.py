@@ -9,7 +9,6 @@ from gateway.backends.transports.large_replies import parse_result
 from gateway.output.bounds import Bounded, bound_result
 from gateway.output.content import with_note
 from gateway.output.invisible import visible_json
-from gateway.output.redaction.counting import count_redactions
 from gateway.output.redaction.redactor import Redactor
 from gateway.protocol.apps import embeds_page, is_page
 from gateway.protocol.errors import INTERNAL_ERROR, Failure, RpcError
@@ -74,14 +73,13 @@ class ResultFilter(msgspec.Struct):
             untrusted_from = ""  # A page is for a browser and not for the model, and a frame breaks it.
         if untrusted_from:
             result = visible_json(result)  # First, since an invisible character could split a secret.
-        result = unredacted = mended_result(self.method, result)
+        result = mended_result(self.method, result)
         if is_tool:
-            result = self.redactor.tool_result(result, self.output_schema)
+            result, redactions = self.redactor.tool_result(result, self.output_schema)
         elif self.resource:
-            result = self._redacted_resource(result, self.resource)
+            result, redactions = self._redacted_resource(result, self.resource)
         else:
-            result = self.redactor.json(result)
-        redactions = 0 if result is unredacted else count_redactions(unredacted, result)
+            result, redactions = self.redactor.counted(result)
         result["resultType"] = "complete"
         if self.resource or "cacheScope" in result:
             self._limit_caching(result)
@@ -102,16 +100,16 @@ class ResultFilter(msgspec.Struct):
             )
         return msgspec.structs.replace(bounded, redactions=redactions) if redactions else bounded
 
-    def _redacted_resource(self, result: Json, resource: ResourceRules) -> Json:
+    def _redacted_resource(self, result: Json, resource: ResourceRules) -> tuple[Json, int]:
         if resource.pinned_digests and not digests_in(result) <= resource.pinned_digests:
             message = (
                 "This file of a skill was withheld: it has changed since the skill was reviewed. The "
                 "gateway's operator can review it again."
             )
             raise Failure("unpinned", message, detail="review it with `pin`")
-        redacted = self.redactor.json(result)
+        redacted, count = self.redactor.counted(result)
         if redacted is result or not resource.is_skill_file:
-            return redacted
+            return redacted, count
         # Under `redact` or `untrusted` no digest is given out. Otherwise the client's one must stay true.
         has_digest = not (self.redactor.detectors or self.untrusted_from)
         if has_digest and digests_in(redacted) != digests_in(result):
@@ -120,7 +118,7 @@ class ResultFilter(msgspec.Struct):
                 "operator."
             )
             raise Failure("redaction", message)
-        return redacted
+        return redacted, count
 
     def _is_useless_if_cut(self, result: Json) -> bool:
         if self.resource:

@@ -172,12 +172,11 @@ def mended_result(method: str, result: Json) -> Json:
 
 
 def _is_plain_text(result: Json) -> bool:
-    """Whether this is the usual result of one text block, which is then spared the walk."""
+    """Whether this is the usual result of text blocks alone, which is then spared the walk."""
     content = result.get("content")
-    return (
-        type(content) is list
-        and len(content) == 1
-        and type(content[0]) is dict
-        and len(content[0]) == 2
-        and None not in result.values()
-    )
+    if type(content) is not list or None in result.values():
+        return False
+    for block in content:  # noqa: SIM110 - a generator would be slower, on every call
+        if type(block) is not dict or len(block) != 2 or "text" not in block:
+            return False
+    return True

@@ -14,6 +14,7 @@ from gc import get_referents
 from typing import Any, TypeAlias
 
 import msgspec
+import re2
 
 Number: TypeAlias = int | float | Decimal
 
@@ -31,7 +32,10 @@ _BYTES_AS_COSTLY_AS_A_FLOAT = 128
 _MOST_FLOATS_ON_TRIAL = 256
 """Their checks are wasted if the message turns out to have many more."""
 _WHITESPACE = b" \t\r\n"
-_NUMBER_SHAPES = bytes.maketrans(b"123456789.E+", b"0000000000e-")
+_LONG_NUMBER = re2.compile(
+    rb"(?:^|[\s:,\[])-?(?:[0-9.]{%d}|[0-9.]+[eE][-+]?[0-9]{3})" % (_ALWAYS_EXACT_DIGITS + 1)
+)
+"""Matches each number that a float might round."""
 _FLOAT = re.compile(rb"(?<![0-9])[0-9]++(?:\.[0-9]++(?:[eE][-+]?[0-9]++)?|[eE][-+]?[0-9]++)")
 
 
@@ -128,8 +132,7 @@ def _decode_few_floats(data: bytes | bytearray) -> Any:
 
 def _nothing_was_rounded(data: bytes | bytearray, value: Any) -> bool:
     """Whether `value`, parsed with floats alone, has all the digits of `data`. False when in doubt."""
-    shapes = data.translate(_NUMBER_SHAPES)
-    if b"0" * (_ALWAYS_EXACT_DIGITS + 1) not in shapes and not re.search(b"e-?000", shapes):
+    if not _LONG_NUMBER.search(data):
         return True
     # Most programs write a float in its shortest form, as we do. Only what differs needs a closer look.
     theirs = data.translate(None, _WHITESPACE)

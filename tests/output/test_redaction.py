@@ -277,11 +277,11 @@ def test_a_key_that_is_named_like_a_binary_hides_nothing():
 @pytest.mark.parametrize("rule", [{"format": "email"}, {"pattern": "@"}, {"maxLength": 14}])
 def test_structured_content_that_redaction_breaks_is_withheld(rule):
     result, redact = {"content": [], "structuredContent": {"to": "a@example.com"}}, detecting("email")
-    withheld = redact.tool_result(result, compile_schema({"properties": {"to": rule}}))
+    withheld, _ = redact.tool_result(result, compile_schema({"properties": {"to": rule}}))
     assert withheld["isError"] and "structuredContent" not in withheld
     assert withheld["content"][0]["text"] == '{"to":"[redacted:email]"}'
     assert "did run" in withheld["content"][1]["text"]
-    kept = redact.tool_result(result, compile_schema({"required": ["to"]}))
+    kept, _ = redact.tool_result(result, compile_schema({"required": ["to"]}))
     assert kept == {"content": [], "structuredContent": {"to": "[redacted:email]"}}
 
 

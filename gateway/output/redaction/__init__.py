@@ -4,10 +4,12 @@
 A message then passes through these:
 
 - `redactor` walks its JSON, and hands each key and string to `text_search`.
-- `text_search` has `escapes` decode the text, and searches each layer with `secret_finder` and `detectors`.
-  A match is called a find, and the `[redacted]` that replaces it is called a mark.
+- `general_search` has `escapes` decode the text, and searches each layer with `secret_finder` and
+  `detectors`. A match is called a find, and the `[redacted]` that replaces it is called a mark.
 - `marking` puts the marks into the original text, so that JSON in it still parses. `yaml_quoting` does the
   same for YAML.
 
-Most texts hold nothing. So each stage first looks for a clue, a short piece that any match would contain.
+Most of a text holds nothing. So `text_search` first looks for clues, which are short pieces that any match
+would contain, and gives `general_search` only the `excerpts` around them. `plain_addresses` finds the
+commonest values without it. tests/output/test_shortcuts.py holds both shortcuts to the general result.
 """

@@ -1,16 +1,16 @@
 """What a policy's `redact` can name: a kind of sensitive text, or the operator's own pattern."""
 
-import functools
 import ipaddress
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from decimal import Decimal
-from typing import Any, Self
+from typing import Self
 
 import msgspec
 import re2
 
 from gateway.config.reader import nearest
+from gateway.output.redaction.patterns import compiled
 
 OWN_PATTERN = "pattern"
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".avif")
@@ -129,23 +129,32 @@ _PATTERNS = {
     + rf"(?:(?:-?[^-])*-?{_KEY_FRAME.format('END')}|(?:\s+[A-Za-z0-9+/=]{{16,}})+)",
     "api_key": rf"{_EDGE}(?:{'|'.join(_API_KEYS)})",
 }
-# What a find shows in a text whose punctuation may be escaped in any way, but whose letters and digits
-# are not. A text with no clue need not be decoded.
-_ESCAPE = r"[\\%&][\w\\%&#;{}]*"
-_GAP = rf"(?:[ +.()\x{{a0}}\x{{202f}}-]|{_ESCAPE})+"
-ESCAPED_AT = r"(?:%|[xX{]0*|[uU]00+)40|#0*64|commat"
-_CLUES = {
-    "email": f"@|{ESCAPED_AT}",
-    "credit_card": rf"\d{{12}}|\d{{4}}{_GAP}(?:\d{{4}}{_GAP}\d{{4}}|\d{{6}})",
-    "phone": rf"\d(?:(?:{_GAP})?\d){{7}}",
-    "ssn": rf"\d{{3}}{_GAP}\d\d{_GAP}\d{{4}}",
-    "iban": r"[A-Z]{2}\d\d",
-    "ip_address": rf"\d(?:{_GAP}\d{{1,3}}){{3}}"
-    rf"|(?i:[23f][0-9a-f]{{3}}(?:(?::|{_ESCAPE})[0-9a-f]{{0,4}}){{2}})",
+ESCAPE = r"[\\%&][\w\\%&#;{}]*"
+"""Matches any run of escapes, apart from the punctuation in one such as `\\.`, and much else."""
+_GAP = r"(?:[ +.()-]|\xc2\xa0|\xe2\x80\xaf)"
+_ESCAPE_START = r'(?:[%&][\w#\\%&]|\\+[^"nrt\\])'  # Of any but a quote, a line break or a tab.
+_ESCAPE_IN_NUMBER = rf"\d{_GAP}*(?:%\d|\\+{_GAP}|{_ESCAPE_START}(?:[\w\\%&#;{{}}]|{_GAP})*\d)"
+# A clue counts only digits of any kind, and stops counting at an escape. Otherwise RE2 has to follow so many
+# possible matches at once that some texts take it a hundred times as long.
+CLUES = {
+    # An escaped @. A bare one is left to the caller.
+    "email": r"%40|(?:[\\%#][xXuU]|\{)0*40|#0*64|commat",
+    "credit_card": rf"\d{{14}}|\d\.\d{{12}}|\d{{4}}{_GAP}(?:\d{{4}}{_GAP}\d{{4}}|\d{{6}}){_GAP}\d{{4}}"
+    rf"|{_ESCAPE_IN_NUMBER}",
+    "phone": rf"(?:\+|{ESCAPE})\d(?:{_GAP}*\d){{7}}|\d{{3}}{_GAP}+\d{{3}}[.-]\d{{4}}|{_ESCAPE_IN_NUMBER}",
+    "ssn": rf"\d{{3}}-\d\d-\d{{4}}|{_ESCAPE_IN_NUMBER}",
+    "iban": rf"[A-Z]{{2}}\d\d{_GAP}?(?:[A-Z0-9]{{4}}{_GAP}?(?:[A-Z0-9]{{4}}|[\\%&])|[\\%&])",
+    "ip_address": rf"\d(?:\.\d{{1,3}}){{3}}|{_ESCAPE_IN_NUMBER}"
+    rf"|(?i:[0-9a-f]{{4}}(?::[0-9a-f]{{0,4}}:|(?::[0-9a-f]{{0,4}})?{_ESCAPE_START}))",
     "jwt": "eyJ",
-    "private_key": "PRIVATE",
-    "api_key": r"A[KS]IA|AIza|(?:gh[pousr]|github|glpat|[sr]k|xox[a-z]|npm|hf|ntn|SG)[_.\\%&-]",
+    "api_key": r"A[KS]IA|AIza|(?:gh[pousr]|github|glpat|[sr]k|xox[a-z]|npm|hf|ntn|SG)"
+    + _ESCAPE_START
+    + r"|(?:gh[pousr]|npm|hf|ntn)_[A-Za-z0-9]|github_pat|glpat-|xox[a-z]-|SG\.|[sr]k_(?:live|test)"
+    r"|sk-(?:ant|proj|svcacct|admin|[A-Za-z0-9]{20})",
 }
+"""Patterns of bytes. Each find shows its detector's clue, however its punctuation is escaped, as long as its
+letters and digits are not."""
+PRIVATE_KEY_CLUE = b"PRIVATE"
 _CHECKS: dict[str, Callable[[str], bool]] = {
     "email": _is_email,
     "credit_card": _is_card,
@@ -183,6 +192,7 @@ class Detector(msgspec.Struct, frozen=True, order=True):
         while position < len(data):
             for match in pattern.finditer(data, position):
                 start, end = match.span(group)
+                matched_until = match.end() if group else end
                 if is_email:
                     if data[start - 1] in _APOSTROPHE_ENDS and start > 1:
                         start = _start_of_name(data, start, end)
@@ -193,7 +203,7 @@ class Detector(msgspec.Struct, frozen=True, order=True):
                     last_group = _LAST_GROUP.search(data, start, end)
                     end = last_group.start() if last_group else start
                 yield start, end
-                if not is_email and end != match.end():
+                if not is_email and end != matched_until:
                     position = max(end, start + 1)  # Another find may start in what was given back.
                     break
             else:
@@ -210,11 +220,6 @@ class Detector(msgspec.Struct, frozen=True, order=True):
         return start, end
 
 
-def clues_to(detectors: Iterable[Detector]) -> str:
-    """A pattern that matches each escaped text in which they could find something, and many others."""
-    return "|".join(_CLUES.get(each.name, "") for each in detectors)
-
-
 def any_of(detectors: tuple[Detector, ...]) -> Callable[[bytes], bool]:
     """Returns a function that says whether any of them could find something in a text."""
     if not detectors:
@@ -226,11 +231,3 @@ def any_of(detectors: tuple[Detector, ...]) -> Callable[[bytes], bool]:
     except re2.error:  # Patterns that are valid alone may be too large together.
         return lambda data: True
     return lambda data: search(data) is not None
-
-
-@functools.lru_cache(256)
-def compiled(pattern: str, *, groups: bool) -> Any:
-    options = re2.Options()
-    options.log_errors = False
-    options.never_capture = not groups
-    return re2.compile(pattern.encode(), options)

@@ -128,7 +128,7 @@ C_ESCAPES = Encoding(
     re.compile(
         rb"\\(3[0-3][0-7]\\2[0-7]{2}|3[45][0-7](?:\\2[0-7]{2}){2}|36[0-4](?:\\2[0-7]{2}){3}"
         # What escapes an @ escapes a full stop too. So `C:\orders\1000.txt` is a path, and no address.
-        rb"|(?!100[^\\\s.]*+\.)[0-3][0-7]{2}|[0av])"
+        rb'|(?!100[^\\\s.",]*+\.)[0-3][0-7]{2}|[0av])'
     ),
     _decode_c,
     is_ambiguous=True,
@@ -177,10 +177,11 @@ _DECIMAL_CODE = r"(?:4[89]|5[0-7]|6[5-9]|[78][0-9]|9[02789]|1[01][0-9]|12[0-2]|3
 ESCAPED_LETTER = (
     rf"(?i:(?:%|%u00|\\(?:x|u00|u000000|u\{{0*)){_HEX_CODE}|#(?:x0*{_HEX_CODE}|0*{_DECIMAL_CODE})[;%&\\]"
     rf"|[&;6}}p]#(?:x0*{_HEX_CODE}(?:[^0-9a-f]|$)|0*{_DECIMAL_CODE}(?:\D|$))"
-    r"|\\(?:[01][0-7][0-7]|233)|\x{9b}|\\(?:x|u00)9b|%c2%9b"
-    r"|\x1b|\\e(?:[\[78M(]|%5b|&|\\)|[&;6](?:percnt|num|bsol|fjlig)[;%&\\])"
+    r"|\\(?:[01][0-7][0-7]|233)|\\(?:x|u00)9b|%c2%9b"
+    r"|\x1b|\\e(?:[\[78M(]|%5b|&|\\)|[&;6](?:percnt|num|bsol|fjlig)[;%&\\])|\xc2\x9b"
 )
-"""Where this pattern does not match, each run of ASCII letters and digits in a view is in the source too."""
+"""A pattern of bytes. Where it does not match, each run of ASCII letters and digits in a view is in the
+source too."""
 
 
 def may_have_escapes(text: bytes) -> bool:
@@ -288,6 +289,8 @@ def views_of(text: bytes, check_time: CheckTime) -> list[DecodedText]:
     """The source, then each view's child. Raises Failure past MAX_LAYERS or MAX_DECODED_SIZE."""
     view = DecodedText(text, check_time)
     views, size = [view], 0
+    if not may_have_escapes(text):
+        return views
     while child := next(filter(None, map(view.decoded, _ENCODINGS)), None):
         check_time()
         views.append(child)

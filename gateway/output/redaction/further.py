@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from gateway.output.redaction.redactor import Redactor
 from gateway.protocol.budget import budget
+from gateway.protocol.messages import Json
 
 T = TypeVar("T")
 
@@ -30,6 +31,11 @@ class FurtherRedactor(Redactor):
 
     def json(self, value: T) -> T:
         return self._second.json(self._first.json(value))
+
+    def counted(self, result: Json, *, may_stay_encoded: bool = False) -> tuple[Json, int]:
+        result, first_count = self._first.counted(result)
+        result, second_count = self._second.counted(result, may_stay_encoded=may_stay_encoded)
+        return result, first_count + second_count
 
     def data(self, value: T) -> T:
         return self._second.data(self._first.data(value))

@@ -15,20 +15,22 @@ from gateway.output.redaction.escapes import (
     DecodedText,
     Edit,
     Encoding,
-    may_have_escapes,
 )
-from gateway.output.redaction.yaml_quoting import with_yaml_quotes
+from gateway.output.redaction.yaml_quoting import starts_like_yaml, with_yaml_quotes
+
+ADDRESS_NEEDS_CARE = r'@[^"\n]*(?:"\s*:|\\|[%&][\w#])|\\"?[^"\n]*@'
+"""Matches if an address may be in a key, or in a string with an escape, which a document inside it needs.
+Any other address in JSON can simply be replaced."""
 
 _JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*+[{\["]')
 _ENCODED_START = re.compile(rb"\s*+[{\[%&\x1b]")
 # JSON lines, the data of a server-sent event, or an indented document among other text.
 _JSON_AMONG_LINES = re.compile(rb'\n(?:data:)?([{\[]\r?\n(?:[ \t].*+\n)*+[}\]]|[ \t]*+[{\["].*+)')
+_TWO_OBJECTS = re.compile(rb"(\{.*+)\n\{")
 _PUNCTUATION = b'{}[],:" \t\r\n\xef\xbb\xbf'
 _SCALAR = re.compile(rb"[\w.+-]*")
 # The rest of a string that has no escape, holds no JSON and is no key.
 _SIMPLE_VALUE = re.compile(rb'(?!\s*+[{\[%&])[^"\\]*+"(?!\s*+:)')
-# The last mark in a key. The bracket that starts the next mark stops the search, which keeps it linear.
-_MARK_IN_KEY = re.compile(rb'\[redacted:email\](?:[^"\[]++|\[(?!redacted:email))*+"\s*+:')
 _COLON = re.compile(rb"\s*:")
 # How each encoding writes a backslash and a quote.
 _SPELLINGS = {
@@ -52,17 +54,12 @@ def marked(text: bytes, finds: list[Edit], check_time: CheckTime) -> bytes:
     return _applied(text, _edits(text, merged, check_time))
 
 
-def with_addresses_marked(text: bytes, addresses: list[Edit], check_time: CheckTime) -> bytes:
-    """A quicker `marked`, for finds that are all email addresses, in order and apart.
-
-    In JSON each is within one string. Marking it can break only a key, or a document inside that string,
-    which would need an escape.
-    """
-    if _JSON_START.match(text) and not may_have_escapes(text) and _parses(text):
-        redacted = _applied(text, addresses)
-        if not _MARK_IN_KEY.search(redacted):
-            return redacted
-    return _applied(text, _edits(text, addresses, check_time))
+def may_be_yaml(text: bytes) -> bool:
+    """JSON lines often start as YAML does, but never parse as YAML."""
+    if not starts_like_yaml(text):
+        return False
+    lines = _TWO_OBJECTS.match(text)
+    return not (lines and _parses(lines[1]))
 
 
 def is_json(text: bytes) -> bool:
@@ -108,7 +105,7 @@ def _edits(text: bytes, finds: list[Edit], check_time: CheckTime) -> list[Edit]:
                 return _edits_through(view, finds, check_time)
     if 0x7B in text or 0x5B in text or 0x22 in text:  # A {, a [ or a quote.
         finds = _edits_among_lines(text, finds, check_time)
-    return with_yaml_quotes(text, finds, check_time)
+    return with_yaml_quotes(text, finds, check_time) if may_be_yaml(text) else finds
 
 
 def _edits_through(view: DecodedText, finds: list[Edit], check_time: CheckTime) -> list[Edit]:

@@ -2,16 +2,20 @@
 
 import binascii
 import functools
+import operator
 import re
 import time
 from decimal import Decimal
 from typing import Any, TypeVar
 
-from gateway.output.content import holds_base64, texts_of, with_note
-from gateway.output.redaction.detectors import OWN_PATTERN, Detector, compiled
+import msgspec
+
+from gateway.output.content import holds_base64, texts_of, with_note, with_parsed_structure
+from gateway.output.redaction.detectors import OWN_PATTERN, PRIVATE_KEY_CLUE, Detector
 from gateway.output.redaction.escapes import ESCAPED_LETTER, may_have_escapes
+from gateway.output.redaction.general_search import MARK as MARK
+from gateway.output.redaction.patterns import compiled_for_bytes
 from gateway.output.redaction.secret_finder import BESIDE
-from gateway.output.redaction.text_search import MARK as MARK
 from gateway.output.redaction.text_search import SecretSet, TextSearch
 from gateway.protocol.budget import budget
 from gateway.protocol.errors import Failure
@@ -41,17 +45,16 @@ _PROTOCOL_KEY = re.compile(r"[A-Za-z_$]{1,32}|io\.modelcontextprotocol/[A-Za-z-]
 _PROTOCOL_VALUE = re.compile(r"[\w.:;=/+-]{1,128}")
 _DATA_URI = re.compile(r"data:[^,]{0,128};base64,")
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")
-# Base64 and escaped letters, either of which could hide a secret from the quick test.
-_COULD_HIDE_A_SECRET = f'"blob":|"mimeType":|;base64,|{ESCAPED_LETTER}'
 # A call to RE2 costs more than all else for a short value, whose escapes are mostly quotes and line breaks.
 _SHORT_VALUE = 256
 _ESCAPED_CODE = re.compile(rb"[%&]|\\[uUxe0-2]|\xc2\x9b")
-# The last is for a key that holds a mark already, which would replace one that gets the same mark.
-# Base64, URIs, keys that a mark could collide with, and private keys, whose pattern could span two values.
-_NEED_THEIR_OWN_CARE = (b'"blob":', b'"mimeType":', b";base64,", b'"uri":', b"[redacted", b"PRIVATE")
+_MARK_START = b"[redacted"
+_MARK_IN_URI = re.compile(rb'"uri":"(?:[^"\\\[]|\\.|\[(?!redacted))*+\[')
+_LONG_TEXT = 1024
 _NUMBERS = (int, float, Decimal)
 _SMALL_NUMBER = 10**7
 """Only an operator's pattern can match a number up to this one."""
+_split_object = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 class Redactor:
@@ -72,6 +75,8 @@ class Redactor:
             word for word in _USUAL_WORDS if not self.secrets.show_in(word.encode(), has_escapes=False)
         }
         """The protocol's own words that need no search."""
+        self.knows_text_blocks = {"type", "text"} <= self.clean_words and not self.has_short_secrets
+        """Whether a text block can hold something only in its text."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A worker makes its own, and keeps it for the next job."""
@@ -96,16 +101,13 @@ class Redactor:
         if self.detectors or not self.given:
             return not self.detectors
         text = encode(value)
+        if _may_hold_base64(text):
+            return False
         has_escapes = may_have_escapes(text)
-        if has_escapes and (len(text) > _SHORT_VALUE or _ESCAPED_CODE.search(text)):
-            may_hide = compiled(_COULD_HIDE_A_SECRET, groups=False).search(text) is not None
-        else:
-            may_hide = (
-                text.find(b'"blob":') >= 0
-                or text.find(b'"mimeType":') >= 0
-                or (0x3B in text and text.find(b";base64,") >= 0)
-            )
-        return not (may_hide or self.secrets.show_in(text, has_escapes=has_escapes))
+        may_have_codes = has_escapes and (len(text) > _SHORT_VALUE or _ESCAPED_CODE.search(text))
+        if may_have_codes and compiled_for_bytes(ESCAPED_LETTER).search(text):
+            return False
+        return not self.secrets.show_in(text, has_escapes=has_escapes)
 
     def text(self, text: str) -> str:
         try:
@@ -113,16 +115,29 @@ class Redactor:
         except Failure:
             return MARK
 
-    def tool_result(self, result: Json, output_schema: Schema | None) -> Json:
-        redacted = self.json(result)
-        structured = redacted.get("structuredContent")
-        if not output_schema or structured is result.get("structuredContent"):
-            return redacted
+    def counted(self, result: Json, *, may_stay_encoded: bool = False) -> tuple[Json, int]:
+        """Like `json`, and says how many values were redacted.
+
+        With `may_stay_encoded`, the members of `structuredContent` may come back as JSON text, which spares
+        parsing them and encoding them again. `with_parsed_structure` undoes that.
+        """
+        if self.is_plainly_clean(result):
+            return result, 0
+        walk = _MessageWalk(self, result.get("structuredContent") if may_stay_encoded else None)
+        redacted = walk.value(result, protocol=True)
+        return redacted, 0 if redacted is result else max(walk.marks, 1)
+
+    def tool_result(self, result: Json, output_schema: Schema | None) -> tuple[Json, int]:
+        """Like `counted` with `may_stay_encoded`. It withholds data that no longer fits its schema."""
+        redacted, count = self.counted(result, may_stay_encoded=True)
+        if not output_schema or redacted.get("structuredContent") is result.get("structuredContent"):
+            return redacted, count
+        structured = with_parsed_structure(redacted).get("structuredContent")
         if output_schema.surely_accepts(structured):
-            return redacted
+            return redacted, count
         if not texts_of(redacted):
             redacted = with_note(redacted, encode(structured).decode())
-        return with_note(without(redacted, "structuredContent"), _WITHHELD) | {"isError": True}
+        return with_note(without(redacted, "structuredContent"), _WITHHELD) | {"isError": True}, count
 
 
 @functools.lru_cache(MAX_REDACTORS)
@@ -130,16 +145,35 @@ def redactor(secrets: frozenset[str], detectors: tuple[Detector, ...]) -> Redact
     return Redactor(secrets, detectors)
 
 
+def _may_hold_base64(json: bytes) -> bool:
+    return (
+        json.find(b'"blob":') >= 0
+        or (json.find(b'"mimeType":') >= 0 and json.find(b'"data":') >= 0)
+        or (0x3B in json and json.find(b";base64,") >= 0)
+    )
+
+
+def _is_worth_encoding(value: Any) -> bool:
+    """Not so for `{"result": TEXT}`, in which SDKs repeat a tool's text. Encoding adds a layer of escapes."""
+    if type(value) is dict:
+        return len(value) > 1 or str not in map(type, value.values())
+    return type(value) is list
+
+
 class _MessageWalk:
     """One walk over one message. Each step returns the object it was given if it finds nothing."""
 
-    def __init__(self, redactor: Redactor) -> None:
+    def __init__(self, redactor: Redactor, may_stay_encoded: Any = None) -> None:
+        self.marks = 0
+        """How many have been put in so far."""
         self._redactor = redactor
+        self._may_stay_encoded = may_stay_encoded
         self._deadline = time.thread_time() + MAX_SECONDS
         # Until then, only the cheaper of the two clocks is read.
         self._earliest_end = min(time.monotonic() + MAX_SECONDS, budget.counted_from)
         self._clean_keys: set[str] = set()
-        self._texts: dict[str, str] = {}
+        self._seen: dict[str | int, tuple[str, str, int]] = {}
+        """Strings, each with its redacted form and its number of marks."""
         # An operator's pattern may be anchored to a value's ends, and a short secret is known by its key.
         self._may_search_whole = not (redactor.has_own_patterns or redactor.has_short_secrets)
 
@@ -152,23 +186,12 @@ class _MessageWalk:
 
     def value(self, value: Any, *, protocol: bool) -> Any:
         if type(value) is str:
-            redacted = self._texts.get(value)
-            if redacted is None:
-                uri = _DATA_URI.match(value)
-                everything = self._redactor.everything
-                redacted = self._base64(value, uri.end()) if uri else self.text(value, everything)
-                self._texts[value] = redacted
-            return value if redacted == value else redacted
+            return self._string(value)
         self._check_time()
         if not self._redactor.detectors and self._redactor.is_plainly_clean(value):
             return value
-        if not protocol and type(value) in (dict, list) and self._may_search_whole:
-            # Once only: if the whole is not simple, trying each of its parts too would take quadratic time.
-            self._may_search_whole = False
-            try:
-                return self._whole(value)
-            finally:
-                self._may_search_whole = True
+        if not protocol and self._may_search_whole and _is_worth_encoding(value):
+            return self._whole(value)
         if type(value) is dict:
             return self._object(value, protocol)
         if type(value) is list:
@@ -176,17 +199,46 @@ class _MessageWalk:
             if self._redactor.has_short_secrets:  # As in ["--password", "admin"].
                 for position in range(1, len(value)):
                     if self._is_short_secret(value[position - 1], value[position]):
+                        self.marks += items[position] is value[position]
                         items[position] = MARK
-            return value if all(new is old for new, old in zip(items, value, strict=True)) else items
+            return value if all(map(operator.is_, items, value)) else items
         return self._number(value, protocol) if type(value) in _NUMBERS else value
+
+    def _string(self, text: str) -> str:
+        # Hashing a long text takes a good part of the time of searching it.
+        key = text if len(text) < _LONG_TEXT else len(text)
+        seen = self._seen.get(key)
+        if seen and seen[0] == text:
+            self.marks += seen[2]
+            return text if seen[1] is seen[0] else seen[1]
+        marks_before, uri = self.marks, _DATA_URI.match(text)
+        redacted = self._base64(text, uri.end()) if uri else self.text(text, self._redactor.everything)
+        self._seen[key] = (text, redacted, self.marks - marks_before)
+        return redacted
 
     def _whole(self, data: Any) -> Any:
         """Searches a backend's own data as one JSON text, which is ten times quicker than value by value."""
         text = encode(data)
-        if any(text.find(sign) >= 0 for sign in _NEED_THEIR_OWN_CARE):
-            return self.value(data, protocol=False)
+        # The pattern of a private key could span two values.
+        if _may_hold_base64(text) or text.find(PRIVATE_KEY_CLUE) >= 0:
+            return self._value_by_value(data)
         redacted = self._redactor.everything.redacted(text, self._check_time)
-        return data if redacted is text else decode(redacted.decode(errors="replace").encode())
+        if redacted is text:
+            return data
+        # A key that held a mark already would replace one that has got the same mark.
+        if text.find(_MARK_START) >= 0 or (text.find(b'"uri":') >= 0 and _MARK_IN_URI.search(redacted)):
+            return self._value_by_value(data)
+        self.marks += redacted.count(_MARK_START)
+        if data is self._may_stay_encoded and type(data) is dict:
+            return _split_object(redacted)
+        return decode(redacted)
+
+    def _value_by_value(self, data: Any) -> Any:
+        """No part of it is tried as a whole, since that would take quadratic time."""
+        self._may_search_whole = False
+        redacted = self.value(data, protocol=False)
+        self._may_search_whole = True
+        return redacted
 
     def _number(self, number: int | float | Decimal, protocol: bool) -> Any:
         """A number that holds a find becomes a string."""
@@ -197,6 +249,11 @@ class _MessageWalk:
         return number if redacted is written else redacted[redacted.index("[") : redacted.index("]") + 1]
 
     def _object(self, value: Json, protocol: bool) -> Json:
+        if protocol and len(value) == 2 and self._redactor.knows_text_blocks:
+            text = value.get("text")
+            if type(text) is str and value.get("type") == "text":
+                redacted = self._string(text)
+                return value if redacted is text else value | {"text": redacted}
         copy: Json = {}
         changed = False
         for key, item in value.items():
@@ -221,6 +278,7 @@ class _MessageWalk:
             # As in {"DB_PASSWORD": "admin"} and in {"name": "DB_PASSWORD", "value": "admin"}.
             names = [key, *parent.values()] if key in ("value", "Value") else [key]
             if any(self._is_short_secret(name, item) for name in names):
+                self.marks += 1
                 return MARK
         if type(item) is not str:
             if protocol and key == "audience" and item in (["user"], ["assistant"], ["user", "assistant"]):
@@ -238,7 +296,7 @@ class _MessageWalk:
             if key in _PROTOCOL_IDS or (len(item) < 16 and item.isalpha()):
                 return self.text(item, self._redactor.secrets_only)
             return self.text(item, self._redactor.all_but_own_patterns)
-        redacted = self.value(item, protocol=False)
+        redacted = self._string(item)
         # Clients parse a URI, and a bracket may not stand in most of its parts.
         if key == "uri" and redacted is not item:
             return re.sub(r"\[(redacted)[:\w]*\]", r"\1", redacted)
@@ -258,16 +316,22 @@ class _MessageWalk:
             return self.text(text, self._redactor.everything)
         redacted = data
         if not data.startswith(b"%PDF") and not _CONTROL_BYTE.search(data):
-            redacted = self._redactor.everything.redacted(data, self._check_time)
+            redacted = self._bytes(data, self._redactor.everything)
         elif self._redactor.secrets.show_in(data, has_escapes=True):
             # Any large binary has what looks like an escaped letter, so that alone is no reason to search.
-            redacted = self._redactor.secrets_only.redacted(data, self._check_time)
+            redacted = self._bytes(data, self._redactor.secrets_only)
         if redacted is not data:
             text = text[:start] + binascii.b2a_base64(redacted, newline=False).decode()
         return self.text(text, self._redactor.secrets_only)
 
     def text(self, text: str, search: TextSearch) -> str:
-        self._check_time()
         data = text.encode()
-        redacted = search.redacted(data, self._check_time)
+        redacted = self._bytes(data, search)
         return text if redacted is data else redacted.decode(errors="replace")
+
+    def _bytes(self, data: bytes, search: TextSearch) -> bytes:
+        self._check_time()
+        redacted = search.redacted(data, self._check_time)
+        if redacted is not data:
+            self.marks += redacted.count(_MARK_START) - data.count(_MARK_START)
+        return redacted

@@ -7,8 +7,8 @@ from typing import Any
 
 import re2
 
-from gateway.output.redaction.detectors import compiled
 from gateway.output.redaction.escapes import Span, views_of
+from gateway.output.redaction.patterns import compiled
 from gateway.protocol.errors import Failure
 
 BESIDE = "\0"

@@ -1,29 +1,21 @@
-"""Finds secrets, and what detectors look for, in a text and in each decoded view of it."""
+"""Redacts one text, and spares as much of it as it can the general search."""
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
-from gateway.output.redaction.detectors import OWN_PATTERN, Detector, any_of, clues_to, compiled
-from gateway.output.redaction.escapes import (
-    BACKSLASH,
-    ESCAPED_LETTER,
-    TERMINAL,
-    TERMINAL_AS_SPACE,
-    CheckTime,
-    DecodedText,
-    Edit,
-    Span,
-    may_have_escapes,
-    views_of,
+from gateway.output.redaction.detectors import CLUES, OWN_PATTERN, PRIVATE_KEY_CLUE, Detector
+from gateway.output.redaction.escapes import ESCAPED_LETTER, CheckTime, Edit, may_have_escapes, views_of
+from gateway.output.redaction.excerpts import Excerpt, clue_finder, excerpt_around
+from gateway.output.redaction.general_search import GeneralSearch
+from gateway.output.redaction.marking import ADDRESS_NEEDS_CARE, marked, may_be_yaml
+from gateway.output.redaction.plain_addresses import (
+    NOT_PLAIN,
+    are_all_plain,
+    plain_addresses,
+    with_plain_addresses_marked,
 )
-from gateway.output.redaction.marking import is_json, marked, with_addresses_marked
-from gateway.output.redaction.plain_addresses import plain_addresses
 from gateway.output.redaction.secret_finder import SecretFinder
-
-MARK = "[redacted]"
-
-_MARK = MARK.encode()
-_SHORT_TEXT = 1024
 
 
 class SecretSet:
@@ -44,128 +36,65 @@ class SecretSet:
 
 
 class TextSearch:
-    """Redacts single texts, for one set of secrets and detectors."""
+    """Redacts single texts, for one set of secrets and detectors.
+
+    Most built-in detectors find a short value, so they search only an excerpt around their clues. A secret,
+    a private key or an operator's pattern can span any number of lines, so these search the whole text.
+    """
 
     def __init__(self, secrets: SecretSet, detectors: Sequence[Detector]) -> None:
         self._secrets = secrets
-        self._detectors = [
-            (each, _MARK if each.name == OWN_PATTERN else f"[redacted:{each.name}]".encode())
-            for each in detectors
-        ]
-        self._own_patterns = [pair for pair in self._detectors if pair[0].name == OWN_PATTERN]
-        self._might_detect = any_of(tuple(detectors))
-        self._clues = ESCAPED_LETTER if secrets.finders else ""
-        if detectors:
-            self._clues = f"{ESCAPED_LETTER}|{clues_to(detectors)}"
-        others = [each for each in detectors if each.name != "email"]
-        self._without_email = TextSearch(secrets, others) if len(others) < len(detectors) else None
+        names = {each.name for each in detectors}
+        self._has_own_patterns = OWN_PATTERN in names
+        self._finds_private_keys = "private_key" in names
+        self._finds_addresses = "email" in names
+        self._finds_short_values = not names.isdisjoint(CLUES)
+        short = [each for each in detectors if each.name in CLUES]
+        self._in_excerpt = GeneralSearch((), short)
+        self._in_excerpt_but_addresses = GeneralSearch((), [each for each in short if each.name != "email"])
+        self._in_whole = GeneralSearch(secrets.finders, [each for each in detectors if each not in short])
+        self._clues = "|".join([ESCAPED_LETTER, *sorted(CLUES[each.name] for each in short)])
+        if self._finds_addresses:
+            self._clues += f"|{NOT_PLAIN}"
+
+    @functools.cached_property
+    def _first_look(self) -> Any:
+        """Where this does not match, there are at most plain addresses, and marking them breaks no JSON."""
+        return clue_finder(f"{self._clues}|{ADDRESS_NEEDS_CARE}" if self._finds_addresses else self._clues)
 
     def redacted(self, text: bytes, check_time: CheckTime) -> bytes:
         """The same object if nothing is found."""
         has_escapes = may_have_escapes(text)
-        addresses = None
-        if self._without_email and 0x40 in text:  # An @.
-            addresses = plain_addresses(text, has_escapes, check_time)
-        if self._without_email and addresses is not None:
-            finds = self._without_email.finds(text, has_escapes, check_time)
-            if addresses and not finds:
-                return with_addresses_marked(text, addresses, check_time)
-            finds += addresses
-        else:
-            finds = self.finds(text, has_escapes, check_time)
+        has_addresses = self._finds_addresses and 0x40 in text  # An @.
+        searches_whole = self._has_own_patterns or self._shows_long_value(text, has_escapes)
+        finds = self._in_whole.finds(views_of(text, check_time), check_time) if searches_whole else []
+
+        excerpt = None
+        needs_clues = self._finds_short_values or (has_escapes and not searches_whole)
+        if needs_clues and (first := self._first_look.search(text)):
+            excerpt = excerpt_around(clue_finder(self._clues), text, first.start(), check_time)
+        elif has_addresses and not finds and not may_be_yaml(text):
+            return with_plain_addresses_marked(text)
+
+        if excerpt:
+            # Escaped letters may have hidden one.
+            if not searches_whole and any(self._shows_long_value(view.text) for view in excerpt.views[1:]):
+                finds += self._in_whole.finds(views_of(text, check_time), check_time)
+            finds += self._short_values(text, excerpt, check_time)
+        elif has_addresses:
+            finds += plain_addresses(text, check_time)
         return marked(text, finds, check_time) if finds else text
 
-    def finds(self, text: bytes, has_escapes: bool, check_time: CheckTime) -> list[Edit]:
-        secrets = self._secrets.finders
-        shows_secret = secrets and self._secrets.show_in(text, has_escapes=has_escapes)
-        if has_escapes:
-            if shows_secret or (self._clues and compiled(self._clues, groups=False).search(text)):
-                return self._finds_in_views(text, secrets, check_time)
-        elif shows_secret or (self._detectors and self._is_worth_searching(text)):
-            return _finds(text, secrets if shows_secret else [], self._detectors, check_time)
-        return []
+    def _short_values(self, text: bytes, excerpt: Excerpt, check_time: CheckTime) -> list[Edit]:
+        if not self._finds_addresses:
+            return excerpt.finds(self._in_excerpt, check_time)
+        if are_all_plain(excerpt.views[0].text):
+            return excerpt.finds(self._in_excerpt_but_addresses, check_time) + plain_addresses(
+                text, check_time
+            )
+        return excerpt.finds(self._in_excerpt, check_time) + plain_addresses(excerpt.rest(), check_time)
 
-    def _is_worth_searching(self, text: bytes) -> bool:
-        """Most texts hold nothing, and one search for all the detectors can tell."""
-        return (len(text) > _SHORT_TEXT and len(self._detectors) == 1) or self._might_detect(text)
-
-    def _finds_in_views(self, text: bytes, secrets: list[SecretFinder], check_time: CheckTime) -> list[Edit]:
-        views = views_of(text, check_time)
-        finds = _SourceFinds(views)
-        for depth, view in enumerate(views):
-            decoded_next = views[depth + 1].encoding if depth + 1 < len(views) else None
-            # Secrets and operators' patterns may themselves hold what looks like an escape of any kind.
-            may_be_plain = decoded_next is None or decoded_next.is_ambiguous
-            detectors = self._detectors if may_be_plain else self._own_patterns
-            if detectors and not self._is_worth_searching(view.text):
-                detectors = []
-            for find in _finds(view.text, secrets, [], check_time):
-                finds.add(depth, find, is_secret=True)
-            for find in _finds(view.text, [], detectors, check_time):
-                finds.add(depth, find, is_secret=False)
-            # A change of colour may fall inside a word, or be all that separates two words.
-            if decoded_next is TERMINAL and (spaced := view.decoded(TERMINAL_AS_SPACE)):
-                for start, end, mark in _finds(spaced.text, secrets, self._detectors, check_time):
-                    finds.certain.append((*spaced.to_source(start, end), mark))
-        return finds.all()
-
-
-def _finds(
-    text: bytes, secrets: list[SecretFinder], detectors: list[tuple[Detector, bytes]], check_time: CheckTime
-) -> list[Edit]:
-    finds = []
-    finders: list[tuple[SecretFinder | Detector, bytes]] = [(secret, _MARK) for secret in secrets]
-    finders += detectors
-    for finder, mark in finders:
-        for start, end in finder.spans(text):
-            check_time()
-            if end > start:
-                finds.append((start, end, mark))
-    return finds
-
-
-class _SourceFinds:
-    """Collects the finds of all views as spans of the source, and judges those that start in an escape."""
-
-    def __init__(self, views: list[DecodedText]) -> None:
-        self._views = views
-        self.certain: list[Edit] = []
-        """The finds that do not start inside an escape."""
-        self._doubtful: list[tuple[int, Edit]] = []
-        """The other finds, each with the end of the escape, or of what looks like one, in which it starts."""
-
-    def add(self, depth: int, find: Edit, *, is_secret: bool) -> None:
-        start, end, mark = find
-        in_source = (*self._views[depth].to_source(start, end), mark)
-        for view in self._views[depth + 1 :]:
-            if escape := view.escape_around(start):
-                if is_secret or self._may_be_plain_text(view, escape, mark):
-                    assert view.parent
-                    self._doubtful.append((view.parent.to_source(*escape)[1], in_source))
-                return
-            start, end = view.from_parent(start, end)
-            if start >= end:
-                break
-        self.certain.append(in_source)
-
-    def _may_be_plain_text(self, view: DecodedText, escape: Span, mark: bytes) -> bool:
-        """Whether a find that starts inside this escape counts, because the escape may not be one.
-
-        A secret may follow the backslash in a Windows path, as in `C:\\token1234`. That does not hold for the
-        built-in detectors: `\\n@app.route` is a line of code, and no address.
-        """
-        if view.encoding is BACKSLASH and escape[1] - escape[0] == 2 and mark == _MARK:
-            return view is not self._views[1] or not self._source_is_json
-        return view.encoding.is_ambiguous
-
-    @functools.cached_property
-    def _source_is_json(self) -> bool:
-        return is_json(self._views[0].text)
-
-    def all(self) -> list[Edit]:
-        """Where something was also found just after a doubtful escape, the escape is not replaced."""
-        starts = {start for start, _, _ in self.certain} if self._doubtful else set()
-        return self.certain + [
-            (after if after in starts and after < end else start, end, mark)
-            for after, (start, end, mark) in self._doubtful
-        ]
+    def _shows_long_value(self, text: bytes, has_escapes: bool = True) -> bool:
+        if self._finds_private_keys and text.find(PRIVATE_KEY_CLUE) >= 0:
+            return True
+        return self._secrets.show_in(text, has_escapes=has_escapes)

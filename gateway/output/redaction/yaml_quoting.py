@@ -19,16 +19,21 @@ MAX_YAML_DEPTH = 100
 _FIRST_LINE = re.compile(rb"""(?:\xef\xbb\xbf)?\s*+(?:#|---|%YAML|- |(?:"[^"\n]*+"|[^\s:]++):\s)""")
 _BEFORE_A_VALUE = re.compile(rb"(?:^|[:?,-] |[&!]\S+ ) *\Z")
 _END_OF_LINE = re.compile(rb" *(?:[\r\n]|\Z| #)")
+# One that is not plainly closed soon after, on the same line.
+_OPEN_BRACKET = re.compile(rb"""[\[{](?![^\[\]{}'"#!\n]{0,256}+[\]}])""")
+_CLOSING_BRACKET = re.compile(rb"[^\[\]{}\n]{0,256}+[\]}]")
 _ANCHORS_AND_TAGS = re.compile(rb"(?:[&!]\S*+\s++)*+")
 _COLON = re.compile(rb" *:")
 # The parser counts characters. In a text of ASCII alone, those are positions in the bytes too.
 _AS_ASCII = bytes(range(128)) + b"x" * 128
 
 
+def starts_like_yaml(text: bytes) -> bool:
+    return len(text) <= MAX_YAML_SIZE and 0x0A in text and _FIRST_LINE.match(text) is not None
+
+
 def with_yaml_quotes(text: bytes, edits: list[Edit], check_time: CheckTime) -> list[Edit]:
     """Adds the edits that put in the quotes. `edits` are in order, and so is the result."""
-    if len(text) > MAX_YAML_SIZE or not _FIRST_LINE.match(text) or b"\n" not in text:
-        return edits
     if not _may_break(text, edits):
         return edits
     try:
@@ -40,9 +45,12 @@ def with_yaml_quotes(text: bytes, edits: list[Edit], check_time: CheckTime) -> l
 
 def _may_break(text: bytes, edits: list[Edit]) -> bool:
     """A quick test, which spares most texts the parser."""
-    if b"[" in text or b"{" in text:
+    has_brackets = b"[" in text or b"{" in text
+    if has_brackets and _OPEN_BRACKET.search(text):
         return True
     for start, end, _ in edits:
+        if has_brackets and _CLOSING_BRACKET.match(text, end):
+            return True
         if text[end : end + 1] != b"\n" and not _END_OF_LINE.match(text, end):
             before = text[max(start - 64, 0) : start].rpartition(b"\n")[2]
             if _BEFORE_A_VALUE.search(before):
