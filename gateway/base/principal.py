@@ -1,5 +1,6 @@
 """Who is calling. Made from a validated token, and holds no part of it that grants access."""
 
+import functools
 import math
 from typing import Any
 
@@ -12,7 +13,7 @@ DYNAMIC_PREFIX = "dynamic:"
 """Begins the id of a client that has registered itself at the gateway."""
 
 
-class Principal(msgspec.Struct, frozen=True, cache_hash=True, kw_only=True):
+class Principal(msgspec.Struct, frozen=True, cache_hash=True, kw_only=True, dict=True):
     """A caller's identity, and the scopes and groups that policies decide by."""
 
     tenant: str
@@ -38,7 +39,7 @@ class Principal(msgspec.Struct, frozen=True, cache_hash=True, kw_only=True):
     endpoint: str = ""
     """The name of the endpoint that is being called. Empty at the gateway's `url` itself."""
 
-    @property
+    @functools.cached_property
     def key(self) -> str:
         """Names this user among all tenants. The length tells (`a:b`, `c`) from (`a`, `b:c`)."""
         return f"{len(self.tenant)}:{self.tenant}:{self.user}"

@@ -4,6 +4,7 @@ from collections.abc import Awaitable
 from typing import Any
 
 from gateway.auth.tokens.authenticator import Authenticator
+from gateway.base.batching import batching, next_turn
 from gateway.base.principal import Principal
 from gateway.clients.envelope import ClientMessage, read_id, read_message
 from gateway.clients.exchange import HttpExchange
@@ -75,6 +76,8 @@ class McpEndpoint:
                 exchange = HttpExchange(caller, limits, audit, authorization, "", headers, reply, control)
                 if method == "POST":
                     body = await self._bodies.read(exchange, headers, connection)
+                    if batching.is_on:
+                        await next_turn()
                     await self._post(exchange, body)
                 else:
                     await self._other(exchange, method)

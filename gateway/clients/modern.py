@@ -3,7 +3,7 @@
 from gateway.clients.envelope import ClientMessage
 from gateway.clients.exchange import HttpExchange, response_to
 from gateway.pipeline.pipeline import Pipeline
-from gateway.pipeline.request import ClientChannel, Handler
+from gateway.pipeline.request import Cancelled, ClientChannel, Handler
 from gateway.protocol import errors, messages
 from gateway.protocol.errors import Refusal, RpcError, malformed, missing_capability
 from gateway.protocol.identity import with_server_info
@@ -69,7 +69,10 @@ class ModernClientAdapter:
         if request.is_stream and not reply.can_stream:
             text = "A subscription needs Accept: text/event-stream."
             raise Refusal("accept", text, code=errors.INVALID_REQUEST, status=406)
-        reply.connection.on_lost = exchange.control.cancel  # In this revision, to disconnect is to cancel.
+        # In this revision, to disconnect is to cancel.
+        if reply.connection.is_closing():
+            raise Cancelled
+        reply.connection.on_lost = exchange.control.cancel
         reply.stream_if_slow(exchange.wait_until_backend_has_started)
         # If a backend fails after its question was turned down, the missing capability is the likely cause.
         try:

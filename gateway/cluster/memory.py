@@ -1,6 +1,5 @@
 """The store of a single process."""
 
-import functools
 import time
 from collections import OrderedDict
 
@@ -11,11 +10,6 @@ from gateway.cluster.store import Exceeded, LimitSet
 SWEEP_SECONDS = 60
 PINNED = "pinned/"
 """Pins are counted with the slots, under the key with this prefix."""
-
-
-@functools.lru_cache(4096)
-def _pin(key: str) -> LimitSet:
-    return LimitSet(slots=((PINNED + key, 0),))
 
 
 class MemoryStore:
@@ -67,10 +61,13 @@ class MemoryStore:
                 held[key] = left
 
     def pin(self, key: str) -> None:
-        self.hold(_pin(key))
+        key = PINNED + key
+        self.held[key] = self.held.get(key, 0) + 1
 
     def unpin(self, key: str) -> None:
-        self.release(_pin(key))
+        key = PINNED + key
+        if left := self.held.pop(key) - 1:
+            self.held[key] = left
 
     async def put(
         self, namespace: str, key: str, value: bytes, seconds: float, capacity: int, renew: bool = False

@@ -4,6 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from gateway.auth.tokens.authenticator import Authenticator
+from gateway.base.batching import batching, next_turn
 from gateway.base.tasks import spawn
 from gateway.cluster.events import RevocationsChanged
 from gateway.cluster.limits import caller_limits, refusal_for
@@ -37,6 +38,8 @@ class Pipeline:
             control.held_limits = limits
             if handler is None:
                 raise Refusal("unknown_method", "Method not found", code=METHOD_NOT_FOUND, status=404)
+            if batching.is_on:
+                await next_turn()
             result = await handler(request)
             if outcome := unusual_outcome(result):
                 request.audit.note_result(outcome)

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 import msgspec
 
 from gateway.backends.call import ABANDON, Call
+from gateway.base.batching import batching, next_turn
 from gateway.catalog.routing import Target
 from gateway.pipeline.checks.asking import OutsideChecks
 from gateway.pipeline.checks.results import check_error, check_result
@@ -76,6 +77,8 @@ class Sender:
                 notify = delivery.notify
             # Only a call with a progress token, which is in `_meta`, gets progress.
             call.notify = deadline.renewing(notify) if "_meta" in params else notify
+            if batching.is_on:
+                await next_turn()
             request.audit.begin_call()
             control.cleanup_call, control.running = None, BackendCall(target.backend, call)
             try:
@@ -90,11 +93,9 @@ class Sender:
             control.running = None
             seconds = time.monotonic() - began
             request.audit.record.backend_ms += seconds * 1000
+        if isinstance(state := result.get("requestState"), str):  # The backend waits for an answer.
+            control.cleanup_call = BackendCall(target.backend, call.then(ABANDON, {"requestState": state}))
         if output.is_checked:
-            if isinstance(state := result.get("requestState"), str):  # The backend waits for an answer.
-                control.cleanup_call = BackendCall(
-                    target.backend, call.then(ABANDON, {"requestState": state})
-                )
             await check_result(self._checks, request, target, output, result)
         return BackendAnswer(result, output, call, seconds)
 

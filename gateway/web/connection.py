@@ -20,6 +20,7 @@ from httptools import HttpParserError, HttpParserUpgrade, HttpRequestParser, par
 from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol, RequestResponseCycle
 
+from gateway.base.batching import batching
 from gateway.telemetry.metrics import CONNECTIONS_CUT
 
 log = logging.getLogger(__name__)
@@ -286,6 +287,7 @@ class HttpConnection(HttpToolsProtocol):
         self._method = self.parser.get_method().decode()
         self._task = self.loop.create_task(self._serve_directly(handler, fields))
         self.tasks.add(self._task)
+        batching.note_arrival()
 
     def _start_page(self, fields: dict[bytes, bytes], expects_continue: bool) -> None:
         url = self.url
@@ -296,6 +298,7 @@ class HttpConnection(HttpToolsProtocol):
 
     async def _serve_directly(self, handler: DirectHandler, fields: dict[bytes, bytes]) -> None:
         cycle, task = self.cycle, self._task
+        batching.note_start()
         try:
             await handler(self, self._method, fields)
         except Exception:

@@ -2,6 +2,7 @@
 
 import hashlib
 import time
+from collections.abc import Awaitable
 from typing import NoReturn
 
 from gateway.pipeline.approvals import wording
@@ -33,16 +34,19 @@ class Approve(Step):
         if confirm := call.decision.grant.confirm:
             call.require_confirmation(in_browser=confirm == "browser")
 
-    async def run(self, call: LiveCall) -> None:
+    def run(self, call: LiveCall) -> Awaitable[None] | None:
         grant, state = call.target.decision.grant, call.state
         if grant.confirm:
             self.decide(call.proposed)
         if not (
             call.proposed.confirmations or grant.approve or state.confirming or state.linked or state.approved
         ):
-            return
+            return None
+        return self._approve(call)
+
+    async def _approve(self, call: LiveCall) -> None:
         shown, terms = ShownCall.of(call), _digest_of_terms(call)
-        if state.approved:
+        if call.state.approved:
             _continue_approved_call(call, terms)
         else:
             await self._collect_approvals(call, shown, terms)

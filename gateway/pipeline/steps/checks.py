@@ -1,5 +1,7 @@
 """The step that asks outside checks about a call's arguments."""
 
+from collections.abc import Awaitable
+
 from gateway.output.redaction.further import redactor_of_texts
 from gateway.pipeline.checks.asking import MAX_REASON, refused_by
 from gateway.pipeline.steps.arguments import CheckArguments
@@ -26,9 +28,10 @@ class AskOutsideChecks(Step):
                 call.arguments = redactor_of_texts(stub.redact).data(call.parsed_arguments())
                 CheckArguments.decide(call)
 
-    async def run(self, call: LiveCall) -> None:
-        if not call.target.decision.grant.checks:
-            return
+    def run(self, call: LiveCall) -> Awaitable[None] | None:
+        return self._ask_each(call) if call.target.decision.grant.checks else None
+
+    async def _ask_each(self, call: LiveCall) -> None:
         request, target, checks = call.request, call.target, self.services.checks
         run_if_slow = self.services.workers.run_if_slow
         for name, check in checks.for_stage(target, "arguments"):

@@ -1,5 +1,7 @@
 """The step that applies the flow rules."""
 
+from collections.abc import Awaitable
+
 from gateway.pipeline.steps.step import LiveCall, ProposedCall, Step
 from gateway.policy.flows import flow_of
 from gateway.telemetry.metrics import FLOW_RULES
@@ -20,12 +22,14 @@ class ApplyFlowRules(Step):
             raise flow.refusal()
         call.require_confirmation(flow.for_user(), in_browser=call.flow_action == "browser")
 
-    async def run(self, call: LiveCall) -> None:
-        proposed = call.proposed
+    def run(self, call: LiveCall) -> Awaitable[None] | None:
         # In a later round, the backend has the arguments already, and they cannot have changed.
-        if not proposed.decision.labels.is_risky or call.state.rounds:
-            return
-        tracker = self.services.flows
+        if not call.proposed.decision.labels.is_risky or call.state.rounds:
+            return None
+        return self._decide_by_marks(call)
+
+    async def _decide_by_marks(self, call: LiveCall) -> None:
+        proposed, tracker = call.proposed, self.services.flows
         proposed.marks = (await tracker.current(proposed.caller)).marks
         proposed.flow_action = tracker.settings_for(proposed.caller).action
         try:

@@ -1,5 +1,7 @@
 """The step that applies the rate of a grant and the rate of a backend."""
 
+from collections.abc import Awaitable
+
 from gateway.catalog.routing import Target
 from gateway.cluster.limits import rate_limit, refusal_for
 from gateway.cluster.store import LimitSet, Store
@@ -10,13 +12,14 @@ from gateway.pipeline.steps.step import LiveCall, Step
 class Limit(Step):
     """Counts a call once, however many rounds it takes. The caller's own limits were applied on admission."""
 
-    async def run(self, call: LiveCall) -> None:
+    def run(self, call: LiveCall) -> Awaitable[None] | None:
         target = call.target
         if not (target.decision.grant.rate or target.backend.settings.rate):
-            return
+            return None
         # `Approve` has counted a call that it took from the approval queue.
-        if not (call.state.rounds or call.state.approval):
-            await count_against_rates(self.services.store, call.request, target)
+        if call.state.rounds or call.state.approval:
+            return None
+        return count_against_rates(self.services.store, call.request, target)
 
 
 async def count_against_rates(store: Store, request: Request, target: Target) -> None:

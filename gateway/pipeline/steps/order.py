@@ -1,5 +1,6 @@
 """The steps of a call, in order."""
 
+from gateway.base.batching import batching, next_turn
 from gateway.pipeline.request import Request, Result
 from gateway.pipeline.steps.approve import Approve
 from gateway.pipeline.steps.arguments import CheckArguments
@@ -42,7 +43,11 @@ class CallRunner:
             await self._flows.note_call(request.caller)
         try:
             for run_step in self._steps:
-                await run_step(call)
+                work = run_step(call)
+                if work is not None:
+                    await work
+                    if batching.is_on:
+                        await next_turn()
                 if call.reply is not None:
                     return call.reply
         except StartOver:

@@ -1,5 +1,6 @@
 """The step that picks up a call where its last round left off."""
 
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from gateway.backends.call import ABANDON
@@ -13,13 +14,15 @@ from gateway.protocol.errors import RpcError
 class Resume(Step):
     """Opens the sealed `requestState`, and gives the backend its own part of it back."""
 
-    async def run(self, call: LiveCall) -> None:
-        if "requestState" in call.request.params:
-            call.state = await self.services.states.open(call.request, call.target)
-            if call.state.backend is not None:
-                call.params["requestState"] = call.state.backend
-            if call.state.set_secrets:  # Another replica may have sent them.
-                call.target.backend.secrets.remember_set(call.request.caller, call.state.set_secrets)
+    def run(self, call: LiveCall) -> Awaitable[None] | None:
+        return self._open_state(call) if "requestState" in call.request.params else None
+
+    async def _open_state(self, call: LiveCall) -> None:
+        call.state = await self.services.states.open(call.request, call.target)
+        if call.state.backend is not None:
+            call.params["requestState"] = call.state.backend
+        if call.state.set_secrets:  # Another replica may have sent them.
+            call.target.backend.secrets.remember_set(call.request.caller, call.state.set_secrets)
 
 
 async def abandon_waiting_call(states: RequestStates, call: LiveCall, error: RpcError) -> None:

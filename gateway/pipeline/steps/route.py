@@ -41,7 +41,7 @@ class Authorize(Step):
         if not call.decision.allowed:
             raise Failure("policy", call.decision.why, detail=call.decision.rule)
 
-    async def run(self, call: LiveCall) -> None:
+    def run(self, call: LiveCall) -> None:
         try:
             self.decide(call.proposed)
         except Failure:

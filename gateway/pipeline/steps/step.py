@@ -1,5 +1,6 @@
 """What a step is, and the call that the steps work on."""
 
+from collections.abc import Awaitable
 from typing import NamedTuple
 
 import msgspec
@@ -141,6 +142,11 @@ class Step:
     def decide(call: ProposedCall) -> None:
         """Must do no I/O."""
 
-    async def run(self, call: LiveCall) -> None:
-        """A step that overrides both methods calls `decide` from here."""
+    def run(self, call: LiveCall) -> Awaitable[None] | None:
+        """A step that overrides both methods calls `decide` from here.
+
+        It may be an `async def`. A step that few calls need is a plain `def` instead, which returns None
+        for the others, and so spares them a coroutine.
+        """
         self.decide(call.proposed)
+        return None
