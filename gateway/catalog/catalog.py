@@ -17,6 +17,7 @@ from gateway.protocol.names import MAX_URI_LENGTH
 from gateway.protocol.skills import has_skill_scheme
 
 MAX_SKILL_FILES = 20_000
+MAX_REMEMBERED_NAMES = 16_384
 
 
 class BackendCatalog:
@@ -119,6 +120,8 @@ class Catalog:
     def __init__(self, max_list_size: int, events: EventBus, saved: SavedLists | None = None) -> None:
         self._saved = saved
         self.by_backend: dict[str, BackendCatalog] = {}
+        self._longest_prefix = 0
+        self._by_start_of_name: dict[str, list[BackendCatalog]] = {}
         self._max_list_size = max_list_size
         self._events = events
         events.subscribe(AccountReplaced, self._forget_account)
@@ -134,6 +137,19 @@ class Catalog:
             else:
                 by_backend[name] = BackendCatalog(backend, self._max_list_size, self._events, self._saved)
         self.by_backend = by_backend
+        self._longest_prefix = max((len(backend.prefix) for backend in backends.values()), default=0)
+        self._by_start_of_name = {}
+
+    def with_prefix_of(self, name: str) -> list[BackendCatalog]:
+        """Returns those whose prefix the name has. It remembers, so that a call does not try them all."""
+        start = name[: self._longest_prefix]
+        found = self._by_start_of_name.get(start)
+        if found is None:
+            if len(self._by_start_of_name) >= MAX_REMEMBERED_NAMES:
+                self._by_start_of_name.clear()
+            found = [each for each in self.by_backend.values() if start.startswith(each.backend.prefix)]
+            self._by_start_of_name[start] = found
+        return found
 
     def _forget_account(self, event: AccountReplaced) -> None:
         if catalog := self.by_backend.get(event.backend):

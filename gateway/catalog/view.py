@@ -59,11 +59,10 @@ class View(msgspec.Struct, frozen=True):
             return self._not_disabled(self.backends(name, with_disabled=True))
         if self.caller.endpoint and (alone := self.catalog.by_backend.get(self.caller.endpoint)):
             return [alone] if alone.backend.serves(self.caller) else []
+        candidates = self.catalog.by_backend.values() if name is None else self.catalog.with_prefix_of(name)
         found = []
-        for catalog in self.catalog.by_backend.values():
-            if (name is None or name.startswith(catalog.backend.prefix)) and catalog.backend.serves(
-                self.caller
-            ):
+        for catalog in candidates:
+            if catalog.backend.serves(self.caller):
                 found.append(catalog)
         return found
 

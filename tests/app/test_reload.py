@@ -97,3 +97,14 @@ async def test_sigterm_lets_calls_finish_closes_streams_and_ends_children(backen
     assert (await streams[0]).result["resultType"] == "complete"
     assert streams[1].ended
     await eventually(lambda: not any(child.is_running() and child.status() != "zombie" for child in children))
+
+
+async def test_a_changed_prefix_routes_calls_at_once(backend, start):
+    gateway = await start({"a": await backend(prefix="a_"), "b": await backend(prefix="b_")})
+    client = await gateway.client()
+    await client.call("a_echo")
+    assert (await gateway.audited(tool="a_echo"))["backend"] == "a"
+    gateway.config["backends"]["a"]["prefix"], gateway.config["backends"]["b"]["prefix"] = "b_", "a_"
+    await gateway.reloading(gateway.write_config)
+    await client.call("a_echo")
+    assert (await gateway.audited(tool="a_echo", backend="b"))["outcome"] == "ok"
