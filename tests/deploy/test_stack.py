@@ -336,3 +336,13 @@ async def test_every_dashboard_and_alert_query_finds_data(stack, mishaps):
         await stack.query(rule["expr"])
     for name in REPLICAS:
         assert "Traceback" not in stack.log(name), re.sub(r"(?m)^\{.*\n", "", stack.log(name))
+
+
+async def test_nginx_uses_a_replica_that_is_just_back_when_the_other_stops(stack):
+    client = await stack.client("nginx")
+    for name in REPLICAS:
+        psutil.Process(stack.processes[name].pid).children()[0].kill()
+        stack.processes[name].wait()
+        for _ in range(2):  # One of these finds the replica gone.
+            assert (await client.rpc("server/discover")).status == 200
+        await stack.start_replicas(name)
