@@ -14,6 +14,7 @@ _WORDS = {
     "expired_token": "The token has expired.",
     "insufficient_scope": "The token lacks a scope that this request needs.",
     "not_admitted": "This user or app is not among those that may use the gateway.",
+    "not_operator": "Only an operator may open the console.",
     "revoked": "An operator has revoked this access.",
     "provider_unavailable": "The identity provider could not be asked about the token.",
     "origin": "The request came from a web page that may not call the gateway.",

@@ -193,6 +193,7 @@ async def test_an_operator_who_signs_in_is_confined_to_their_tenant(provider, st
 
     employee, refused = await signed_in("alice")  # Her group has that name in another tenant.
     assert "not an operator" in refused.text
+    await gateway.audited(user="alice", outcome="not_operator")
     assert {page.status_code for page in await every_page(employee, backend="common")} == {403}
     form = csrf_of(await employee.get("me"))
     assert (await employee.post("console/disable?backend=common", data=form)).status_code == 403

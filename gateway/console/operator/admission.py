@@ -51,8 +51,8 @@ class Admission:
         if not entries:
             detail = "no entry of `console.operators` fits this user"
             raise Refusal(
-                "not_admitted",
-                "You are not an operator of this gateway. Ask one to add you under `console.operators`.",
+                "not_operator",
+                "You are not an operator of this gateway. If you should be, ask one to add you.",
                 status=403,
                 detail=detail,
             )
