@@ -98,7 +98,12 @@ def redactor_with(secrets_with):
         ("TOKEN_TABLE", "oauth_refresh_grants"),
         ("AUTH", "client_secret_basic"),
         ("AUTH", "login.acme.example"),
-        ("PRIMARY_KEY", "customer_account_id"),
+        ("PRIMARY_KEY", "customer_order_number"),
+        ("KEY_COLUMN", "customer_order_number"),
+        ("AUTH_GROUPS", "engineering,finance,marketing"),
+        ("AUTH_PLUGIN", "caching_sha2_password"),
+        ("TOKEN_CACHE", "msal_token_cache.bin"),
+        ("TOKEN_COUNTER_MODEL", "text-embedding-3-small"),
     ],
 )
 def test_an_ordinary_value_is_never_touched(redactor_with, name, value):
@@ -153,6 +158,8 @@ def test_an_ordinary_value_is_never_touched(redactor_with, name, value):
         ("MYSQL_PASSWORD_USER", "correct-horse"),
         ("API_KEY_PROVIDER", "x8Kq2Zp0aB"),
         ("COOKIE_KEY", "purple_monkey_banana"),
+        ("COSMOS_PRIMARY_KEY", "wJalrXUtnFEMI/K7MDENG+bPxRfiCY=="),
+        ("DB_PASS_REPORTS", "correct_horse_battery"),
         ("JWT_KEY", "PurpleMonkeyBanana"),
         ("VAULT_SECRET_ID", "550e8400-e29b-41d4-a716-446655440000"),
     ],

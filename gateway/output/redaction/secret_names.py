@@ -56,15 +56,15 @@ _ABOUT_A_SECRET = re.compile(
 # A secret may be kept in one of these, or be the secret for it.
 _PLACE = (
     r"(profile|backend|store|storage|project|namespace|server|vault|realm|source|manager|table|bucket|cache"
-    r"|engine|model|role)"
+    r"|engine|role)"
 )
 _PROBABLY_ABOUT_A_SECRET = re.compile(
     rf"_({_PLACE}|id|alias|location|helper|command|process|policy|strategy|flow|grant|scheme|encoding|encoder"
-    r"|header|field|claim|param|label|pattern|regex|driver|class|mount|interval|lifetime)$"
+    r"|header|field|claim|param|label|pattern|regex|driver|class|model|mount|interval|lifetime)$"
 )
 _ONE_SECRET = rf"({_PASSWORD_WORD.pattern}|(^|_)(pass|pwd)|token|secret|credentials?|{_SECRET_KEY})"
 _FOR_SOMETHING = re.compile(
-    rf"{_ONE_SECRET}(_[a-z0-9]+)*_{_PLACE}$|{_ONE_SECRET}_(email|provider)$"
+    rf"{_ONE_SECRET}(_[a-z0-9]+){{0,4}}_{_PLACE}$|{_ONE_SECRET}_(email|provider)$"
     rf"|({_PASSWORD_WORD.pattern})_(user|host)$"
 )
 _KNOWN_SETTING = re.compile(
@@ -73,8 +73,10 @@ _KNOWN_SETTING = re.compile(
 )
 _IDENTIFIER = re.compile(
     r"(^|_)(project|space|issue|board|repo|cache|partition|sort|row|range|hash|foreign|routing|group|lookup"
-    r"|index|object|s3|file|state|storage|redis|queue|tag|label|flag|idempotency)_keys?$|(^|_)signature$"
+    r"|index|object|s3|file|state|storage|redis|queue|tag|label|flag|idempotency|primary|unique)_keys?$"
+    r"|(^|_)signature$"
 )
+_NAMES_A_KEY = re.compile(rf"(^|_)(key|auth|salt){_QUALIFIERS}|(^|_)(pass|pwd|pw)_")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+")
 
 # These are matched against a value.
@@ -90,6 +92,7 @@ _HOST = re.compile(
     r"([a-z0-9-]+\.)+(com|net|org|dev|app|cloud|internal|local|corp|example|test|svc|[a-z]{2})(:\d+)?"
     r"|[a-z][a-z0-9.-]*:\d{2,5}"
 )
+_FILE_NAME = re.compile(r"[\w.-]+\.(bin|dat|db|json|pickle|sqlite3?|txt|ya?ml)")
 # The words of which settings are made. `secret` is not among them, since people put it into their secrets.
 _SETTING_WORD = re.compile(
     r"(aws|amazon|azure|gcp|gcloud|google|hashicorp|kubernetes|k8s|docker|vault|keyvault|secrets"
@@ -159,22 +162,28 @@ def is_secret(name: str, value: str, meaning: Meaning) -> bool:
         return _has_random_part(value)
     if meaning is not Meaning.DOUBTFUL and len(value) >= (6 if names_a_password else 12):
         return True
-    return _is_passphrase(value) or (len(value) >= 8 and not is_made_of_words(value))
+    return _is_passphrase(name, value) or (len(value) >= 8 and not is_made_of_words(value))
 
 
 def _reads_like_a_setting(value: str) -> bool:
-    """Whether the value is a host, or at least half of its words are such as `redis` or `prod`."""
+    """Whether the value is a host or a file, or at least half of its words are such as `redis` or `prod`."""
     words = _words_of(value).split("_")
     known = [word for word in words if _SETTING_WORD.fullmatch(word)]
-    return bool(_HOST.fullmatch(value)) or 2 * len(known) >= len(words)
+    return bool(_HOST.fullmatch(value) or _FILE_NAME.fullmatch(value)) or 2 * len(known) >= len(words)
 
 
-def _is_passphrase(value: str) -> bool:
-    """Three words or more. Identifiers are joined by `_`, `.` or capitals too, so those are looked into."""
+def _is_passphrase(name: str, value: str) -> bool:
+    """Whether the value is three words or more.
+
+    Identifiers are joined by `_`, `.` or capitals too. So such a value counts only if the name is of a key,
+    as `COOKIE_KEY` is and `KEY_COLUMN` is not, and none of its words is usual in settings.
+    """
     if _PASSPHRASE.fullmatch(value):
         return True
+    if not (_NAMES_A_KEY.search(_words_of(name)) and re.fullmatch(r"[\w.]+", value)):
+        return False
     words = _words_of(value).split("_")
-    if "/" in value or _HOST.fullmatch(value) or any(map(_SETTING_WORD.fullmatch, words)):
+    if _reads_like_a_setting(value) or any(map(_SETTING_WORD.fullmatch, words)):
         return False
     return bool(_PASSPHRASE.fullmatch("-".join(words)))
 
