@@ -32,9 +32,9 @@ from gateway.ops.reports import (
 from gateway.ops.subjects import ListedTools, find_tools, visible_backends
 from gateway.ops.users import resolve_user
 from gateway.policy.live_config import LiveConfig
-from gateway.telemetry.failures import FAILED_OUTCOMES
 from gateway.telemetry.history import queries
-from gateway.telemetry.history.queries import CallGroup, CountKey, Found, Search
+from gateway.telemetry.history.counting import Counts, Tally, count_calls, sum_of
+from gateway.telemetry.history.queries import CallGroup, Found, Search
 from gateway.telemetry.history.segments import history_folder
 from gateway.telemetry.reasons import in_words
 
@@ -59,7 +59,7 @@ class OwnRefusal(msgspec.Struct, frozen=True):
 
 
 class _Count(msgspec.Struct, frozen=True):
-    """The arguments of `queries.count_calls`."""
+    """The arguments of `count_calls`."""
 
     since: int
     step: int
@@ -100,7 +100,7 @@ class History:
         self._replicas = replicas
         self._folder = history_folder(config.settings.data_dir)
         self._search = self._define("search", Search, Found, queries.search)
-        self._count = self._define("count_calls", _Count, list[tuple[CountKey, int]], _count)
+        self._count = self._define("tally_calls", _Count, Counts, _count)
         self._group = self._define("group_calls", _Group, tuple[list[CallGroup], bool], _group)
         self._one_at_a_time = asyncio.Lock()
         """Searches in parallel would finish no sooner, and would take the threads that calls need."""
@@ -243,22 +243,20 @@ class History:
         answers, warnings = await self._count(
             _Count(start, step, operator.confined(request.tenant), request.backend)
         )
-        total, intervals = _Tally(), defaultdict[int, _Tally](_Tally)
-        backends, refusals = defaultdict[str, _Tally](_Tally), Counter[str]()
+        intervals, backends = defaultdict[int, Tally](Tally), defaultdict[str, Tally](Tally)
         for counts in answers:
-            for key, calls in counts:
-                began, backend, decision, outcome, _ = key
-                for tally in (total, intervals[began], backends[backend]):
-                    tally.add(key, calls)
-                if decision == "deny":
-                    refusals[outcome] += calls
+            for began, tally in counts.by_interval.items():
+                intervals[began].add(tally)
+            for backend, tally in counts.by_backend.items():
+                backends[backend].add(tally)
+        total = sum_of(backends.values())
         return ActivityReport(
             start=start,
             step=step,
-            intervals=[intervals[start + step * number].totals() for number in range(count)],
-            total=total.totals(),
-            by_backend={name: tally.totals() for name, tally in backends.items() if name},
-            refusals=dict(refusals.most_common()),
+            intervals=[_totals(intervals[start + step * number]) for number in range(count)],
+            total=_totals(total),
+            by_backend={name: _totals(tally) for name, tally in backends.items() if name},
+            refusals=dict(Counter(total.refusals).most_common()),
             warnings=warnings,
         )
 
@@ -282,41 +280,20 @@ class History:
         return UsageReport(people=people, revoked=revoked, tools=tools, calls=calls, warnings=warnings)
 
 
-def _count(folder: Path, asked: _Count) -> list[tuple[CountKey, int]]:
-    return queries.count_calls(folder, asked.since, asked.step, asked.tenant, asked.backend)
+def _count(folder: Path, asked: _Count) -> Counts:
+    return count_calls(folder, asked.since, asked.step, asked.tenant, asked.backend)
 
 
 def _group(folder: Path, asked: _Group) -> tuple[list[CallGroup], bool]:
     return queries.group_calls(folder, asked.since, asked.tenant)
 
 
-class _Tally:
-    """Adds counts of calls up to `Totals`."""
-
-    def __init__(self) -> None:
-        self._calls = self._refused = self._failed = 0
-        self._durations: Counter[int] = Counter()
-
-    def add(self, key: CountKey, calls: int) -> None:
-        _, _, decision, outcome, duration_bin = key
-        self._calls += calls
-        if decision == "deny":
-            self._refused += calls
-            return
-        self._durations[duration_bin] += calls
-        if outcome in FAILED_OUTCOMES:
-            self._failed += calls
-
-    def totals(self) -> Totals:
-        median, p95 = self._percentile(0.5), self._percentile(0.95)
-        return Totals(
-            calls=self._calls, refused=self._refused, failed=self._failed, median_ms=median, p95_ms=p95
-        )
-
-    def _percentile(self, share: float) -> float | None:
-        remaining = self._durations.total() * share
-        for duration_bin, calls in sorted(self._durations.items()):
-            remaining -= calls
-            if remaining <= 0:
-                return queries.duration_of(duration_bin)
-        return None
+def _totals(tally: Tally) -> Totals:
+    refused = sum(tally.refusals.values())
+    return Totals(
+        calls=refused + sum(tally.durations.values()),
+        refused=refused,
+        failed=tally.failed,
+        median_ms=tally.percentile(0.5),
+        p95_ms=tally.percentile(0.95),
+    )

@@ -1,5 +1,6 @@
 """The history's files: written within their bounds, and searched."""
 
+import itertools
 import os
 import random
 import time
@@ -9,7 +10,8 @@ import pytest
 
 from gateway.config.history import HistorySettings
 from gateway.protocol.messages import encode
-from gateway.telemetry.history import queries, writing
+from gateway.telemetry.history import queries, segments, writing
+from gateway.telemetry.history.counting import Counts, count_calls
 from gateway.telemetry.history.queries import Search
 from gateway.telemetry.history.segments import history_folder, list_segments
 from gateway.telemetry.history.writing import HistoryWriter
@@ -21,7 +23,9 @@ def line(**fields):
     return encode(Record(datetime.now(UTC), "", **{"method": "tools/call"} | fields)) + b"\n"
 
 
-def test_a_search_finds_what_a_plain_filter_does_across_files_and_writers(tmp_path):
+@pytest.mark.parametrize("slice_size", [2**18, 1000, 150])
+def test_a_search_finds_what_a_plain_filter_does_across_files_and_writers(tmp_path, monkeypatch, slice_size):
+    monkeypatch.setattr(segments, "SLICE_SIZE", slice_size)
     chance, written = random.Random(1), []
     writers = [HistoryWriter(tmp_path, HistorySettings(size=2**20)) for _ in range(2)]
     for number in range(1500):
@@ -43,6 +47,38 @@ def test_a_search_finds_what_a_plain_filter_does_across_files_and_writers(tmp_pa
         assert found[::-1] == [
             number for number, each in enumerate(written) if fields.items() <= each.items()
         ]
+
+
+@pytest.mark.parametrize("step", [60, 1800, 3 * 3600])
+def test_counts_agree_with_a_plain_count(tmp_path, step):
+    chance, now = random.Random(1), time.time()
+    writer, records = HistoryWriter(tmp_path, HistorySettings(size=2**20)), []
+    for _ in range(600):
+        record = Record(datetime.fromtimestamp(now - chance.random() * 12 * step, UTC), "")
+        record.tenant, record.backend = chance.choice("ab"), chance.choice("xyz")
+        record.method, record.count = chance.choice(["tools/call", "tools/list"]), chance.choice([1, 7])
+        record.decision, record.outcome = chance.choice(
+            [("allow", "ok"), ("allow", "timeout"), ("deny", "rate")]
+        )
+        writer.add(encode(record) + b"\n")
+        records.append(record)
+    since = (int(now) // step - 8) * step
+
+    def assert_agrees(tally, calls):
+        assert tally.refusals.get("rate", 0) == sum(each.count for each in calls if each.decision == "deny")
+        assert sum(tally.durations.values()) == sum(each.count for each in calls if each.decision == "allow")
+        assert tally.failed == sum(each.count for each in calls if each.outcome == "timeout")
+
+    for tenant, backend in itertools.product((None, "a"), (None, "x")):
+        counts = count_calls(history_folder(tmp_path), since, step, tenant, backend)
+        calls = [each for each in records if each.method == "tools/call" and each.time.timestamp() >= since]
+        calls = [each for each in calls if tenant in (None, each.tenant) and backend in (None, each.backend)]
+        assert counts.by_interval.keys() == {each.time.timestamp() // step * step for each in calls}
+        assert counts.by_backend.keys() == {each.backend for each in calls}
+        for start, tally in counts.by_interval.items():
+            assert_agrees(tally, [each for each in calls if start <= each.time.timestamp() < start + step])
+        for name, tally in counts.by_backend.items():
+            assert_agrees(tally, [each for each in calls if each.backend == name])
 
 
 def test_the_oldest_lines_go_when_the_history_is_too_large_or_too_old(tmp_path):
@@ -84,8 +120,11 @@ def test_a_stored_file_opens_and_its_damaged_lines_are_skipped(tmp_path):
     (folder / "1799056800000-00ff.jsonl").write_bytes(stored + b"\0\0}\n\n" + stored + stored[:50])
 
     assert len(queries.search(folder, Search(fields={"user": "u"})).lines) == 2
-    assert queries.count_calls(folder, 0, 3600, "t", None) == [((1799056800, "b", "allow", "ok", 12), 2)]
-    assert queries.count_calls(folder, 0, 3600, "other", None) == []
+    counts = count_calls(folder, 0, 3600, "t", None)
+    assert counts.by_interval == {1799056800: counts.by_backend["b"]}
+    assert list(counts.by_backend["b"].durations.values()) == [2]
+    assert counts.by_backend["b"].percentile(0.5) == 8
+    assert count_calls(folder, 0, 3600, "other", None) == Counts({}, {})
     (group,), is_cut = queries.group_calls(folder, 0, None)
     assert group.count == 2
     assert not is_cut

@@ -4,5 +4,6 @@ It is a folder of plain files, each a few megabytes of lines. Adding to it costs
 of lines, where a database would cost several microseconds for each. There is no index: a search looks for
 the bytes of a field, which runs at the speed of memory, and parses only the lines that have them.
 
-`segments` names and lists the files, `writing` adds and deletes them, and `queries` reads them.
+`segments` names, lists and reads the files, and `writing` adds and deletes them. `queries` searches their
+lines, and `counting` adds them up.
 """

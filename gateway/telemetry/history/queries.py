@@ -1,41 +1,31 @@
-"""Searches and counts the lines of one history folder. All of it blocks, so call it in a thread.
+"""Searches and groups the lines of one history folder. All of it blocks, so call it in a thread.
 
 Lines are ordered by when their request ended, as they are in the audit log.
 """
 
-import functools
 import math
-from bisect import bisect_left
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeAlias, TypeVar
+from typing import Any
 
 import msgspec
 
 from gateway.protocol.messages import decode, encode
-from gateway.telemetry.history.segments import Segment, list_segments, read_segment
+from gateway.telemetry.history.segments import (
+    CLOCK_SLACK,
+    Segment,
+    parsed_lines,
+    segments_between,
+    slices_from_end,
+)
 from gateway.telemetry.record import READ_PREFIX, Record
 
-T = TypeVar("T")
-
 CALL_METHODS = frozenset(("tools/call", "prompts/get", "resources/read"))
-CLOCK_SLACK = 2
-"""Seconds by which a file's times may disagree with those of its lines."""
 MAX_PAGE_SIZE = 8 * 2**20
 MAX_CALL_GROUPS = 20_000
-BINS_PER_DOUBLING = 4
-"""Durations are counted in bins of this width, so a percentile is within a tenth of the truth."""
 
-_SLICE_SIZE = 2**18
-"""How much is parsed at once. The event loop cannot run meanwhile."""
 _SAMPLE_SIZE = 2**16
-_EPOCH = datetime.fromtimestamp(0, UTC)
-_FIRST_BIN = -28
-_BIN_ENDS = [2 ** ((number + 0.5) / BINS_PER_DOUBLING) for number in range(_FIRST_BIN, 100)]
-"""In milliseconds, from a hundredth of one to nine hours."""
 
 
 class Search(msgspec.Struct, frozen=True, kw_only=True):
@@ -64,7 +54,7 @@ def search(folder: Path, wanted: Search) -> Found:
     """An operator's own queries are left out, unless a method is asked for."""
     found: list[tuple[float, int, Record]] = []
     has_more = False
-    for segment in _segments_between(folder, wanted.since, wanted.before):
+    for segment in segments_between(folder, wanted.since, wanted.before):
         if has_more and segment.modified + CLOCK_SLACK < found[-1][0]:
             break
         found += _search_segment(segment, wanted)
@@ -83,15 +73,6 @@ def _fitting(sizes: list[int], limit: int) -> int:
         if count == limit or total > MAX_PAGE_SIZE:
             return count
     return len(sizes)
-
-
-def _segments_between(folder: Path, since: float, before: float | None = None) -> list[Segment]:
-    return [
-        segment
-        for segment in list_segments(folder)
-        if segment.modified + CLOCK_SLACK >= since
-        and (before is None or segment.created - CLOCK_SLACK < before)
-    ]
 
 
 class _Times(msgspec.Struct, gc=False):
@@ -116,7 +97,7 @@ def _search_segment(segment: Segment, wanted: Search) -> Iterator[tuple[float, i
         needles.append(encode(wanted.text)[1:-1])
     before = math.inf if wanted.before is None else wanted.before
     count = 0
-    for line in _lines_with(read_segment(segment.path, segment.size), needles):
+    for line in _lines_with(segment, needles):
         try:
             times = _decode_times(line)
             ended = times.time.timestamp() + times.duration_ms / 1000
@@ -149,71 +130,22 @@ def _is_query(record: Record) -> bool:
     return is_page and record.decision == "allow"
 
 
-def _lines_with(data: bytes, needles: list[bytes]) -> Iterator[bytes]:
-    """Yields the whole lines that hold every needle, the last one first."""
-    rarest, *others = sorted(needles, key=lambda needle: data.count(needle, 0, _SAMPLE_SIZE)) or [b"}"]
-    end = data.rfind(b"\n")
-    while end > 0 and (position := data.rfind(rarest, 0, end)) >= 0:
-        start = data.rfind(b"\n", 0, position) + 1
-        line = data[start : data.find(b"\n", position)]
-        for needle in others:
-            if needle not in line:
-                break
-        else:
-            yield line
-        end = start - 1
-
-
-class _Call(msgspec.Struct, gc=False):
-    """The fields of a line that are counted."""
-
-    time: datetime
-    tenant: str = ""
-    method: str = ""
-    backend: str = ""
-    decision: str = ""
-    outcome: str = ""
-    duration_ms: float = 0
-    count: int = 1
-
-
-CountKey: TypeAlias = tuple[int, str, str, str, int]
-"""The start of an interval, a backend, a decision, an outcome, and the bin of a duration."""
-
-
-def count_calls(
-    folder: Path, since: int, step: int, tenant: str | None, backend: str | None
-) -> list[tuple[CountKey, int]]:
-    """Counts calls, and requests whose token was refused. `since` is a multiple of `step`."""
-    counts: Counter[CountKey] = Counter()
-    for segment in _segments_between(folder, since):
-        packed = _count_segment(segment.path, segment.size, step, tenant, backend)
-        for key, count in msgspec.msgpack.decode(packed, type=list[tuple[CountKey, int]]):
-            if key[0] >= since:
-                counts[key] += count
-    return list(counts.items())
-
-
-@functools.lru_cache(maxsize=256)
-def _count_segment(path: Path, size: int, step: int, tenant: str | None, backend: str | None) -> bytes:
-    """A finished file never changes, so its counts are cached. They are packed to keep that cache small."""
-    counts: dict[CountKey, int] = {}
-    start, began, ended = 0, _EPOCH, _EPOCH
-    for call in _parsed_lines(read_segment(path, size), _Call):
-        is_counted = call.method in CALL_METHODS or (call.decision == "deny" and not call.method)
-        if is_counted and tenant in (None, call.tenant) and backend in (None, call.backend):
-            if not began <= call.time < ended:  # Comparing times costs far less than converting them.
-                start = int(call.time.timestamp()) // step * step
-                began, ended = datetime.fromtimestamp(start, UTC), datetime.fromtimestamp(start + step, UTC)
-            duration_bin = bisect_left(_BIN_ENDS, call.duration_ms) + _FIRST_BIN
-            key = (start, call.backend, call.decision, call.outcome, duration_bin)
-            counts[key] = counts.get(key, 0) + call.count
-    return msgspec.msgpack.encode(list(counts.items()))
-
-
-def duration_of(duration_bin: int) -> float:
-    """Returns the milliseconds in the middle of a bin."""
-    return round(math.pow(2, duration_bin / BINS_PER_DOUBLING), 2)
+def _lines_with(segment: Segment, needles: list[bytes]) -> Iterator[bytes]:
+    """Yields the lines that hold every needle, the last one first."""
+    rarest, others = b"", needles
+    for data in slices_from_end(segment):
+        if not rarest:
+            rarest, *others = sorted(needles, key=data[:_SAMPLE_SIZE].count) or [b"}"]
+        end = len(data)
+        while end > 0 and (position := data.rfind(rarest, 0, end)) >= 0:
+            start = data.rfind(b"\n", 0, position) + 1
+            line = data[start : data.find(b"\n", position)]
+            for needle in others:
+                if needle not in line:
+                    break
+            else:
+                yield line
+            end = start - 1
 
 
 class CallGroup(msgspec.Struct, frozen=True):
@@ -249,10 +181,10 @@ def group_calls(folder: Path, since: float, tenant: str | None) -> tuple[list[Ca
     """Returns the distinct calls, and whether older ones were left out for their number."""
     counts: dict[tuple[str, str, str, str, str, str, bytes, str], int] = {}
     size, is_cut = 0, False
-    for segment in _segments_between(folder, since):
+    for segment in segments_between(folder, since):
         if is_cut:
             break
-        for call in _parsed_lines(read_segment(segment.path, segment.size), _ReplayedCall):
+        for call in parsed_lines(segment, _ReplayedCall):
             if call.method not in CALL_METHODS or not call.tool or tenant not in (None, call.tenant):
                 continue
             if call.time.timestamp() < since:
@@ -277,18 +209,3 @@ def group_calls(folder: Path, since: float, tenant: str | None) -> tuple[list[Ca
                 is_cut = True
     groups = [CallGroup(*key[:6], decode(key[6]), count, endpoint=key[7]) for key, count in counts.items()]
     return groups, is_cut
-
-
-def _parsed_lines(data: bytes, kind: type[T]) -> Iterator[T]:
-    """Yields the whole lines, less any that are damaged."""
-    decoder = msgspec.json.Decoder(kind)
-    start, last = 0, data.rfind(b"\n")
-    while start < last:
-        end = data.find(b"\n", min(start + _SLICE_SIZE, last))
-        try:
-            yield from decoder.decode_lines(data[start:end])
-        except ValueError:
-            for line in data[start:end].split(b"\n"):
-                with suppress(ValueError):
-                    yield decoder.decode(line)
-        start = end + 1

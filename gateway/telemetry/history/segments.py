@@ -4,9 +4,19 @@ import os
 import re
 import secrets
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+T = TypeVar("T")
+
+CLOCK_SLACK = 2
+"""Seconds by which a file's times may disagree with those of its lines."""
+SLICE_SIZE = 2**18
+"""How much is read, and then searched or parsed, at once. The event loop cannot run during the latter."""
 
 _NAME = re.compile(r"([0-9]{1,15})-[0-9a-f]+\.jsonl")
 
@@ -44,10 +54,36 @@ def list_segments(folder: Path) -> list[Segment]:
     return sorted(segments, key=lambda segment: (segment.modified, segment.created), reverse=True)
 
 
-def read_segment(path: Path, size: int) -> bytes:
-    """Returns the first `size` bytes, of which the last line may be unfinished."""
-    try:
-        with path.open("rb", buffering=0) as file:
-            return file.read(size)
-    except FileNotFoundError:
-        return b""
+def segments_between(folder: Path, since: float, before: float | None = None) -> list[Segment]:
+    """Returns those that may have a line of that time, in the order of `list_segments`."""
+    return [
+        segment
+        for segment in list_segments(folder)
+        if segment.modified + CLOCK_SLACK >= since
+        and (before is None or segment.created - CLOCK_SLACK < before)
+    ]
+
+
+def slices_from_end(segment: Segment) -> Iterator[bytes]:
+    """Yields its whole lines, a few hundred at a time. The slice that was written last comes first."""
+    with suppress(FileNotFoundError), segment.path.open("rb", buffering=0) as file:
+        end, rest = segment.size, b""
+        while end > 0:
+            start = max(0, end - SLICE_SIZE)
+            data = os.pread(file.fileno(), end - start, start) + rest
+            # The first line began before this slice, and the file's last line may be unfinished.
+            first = data.find(b"\n") + 1 if start else 0
+            yield data[first : data.rfind(b"\n") + 1]
+            end, rest = start, data[:first]
+
+
+def parsed_lines(segment: Segment, kind: type[T]) -> Iterator[T]:
+    """Yields its lines in no particular order, less any that are damaged."""
+    decoder = msgspec.json.Decoder(kind)
+    for data in slices_from_end(segment):
+        try:
+            yield from decoder.decode_lines(data)
+        except ValueError:
+            for line in data.split(b"\n"):
+                with suppress(ValueError):
+                    yield decoder.decode(line)
