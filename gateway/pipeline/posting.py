@@ -1,6 +1,7 @@
 """Posts JSON to a service that the operator has named: an outside check, or the webhook for approvals."""
 
 import asyncio
+import importlib
 import io
 import ssl
 from typing import TYPE_CHECKING, NamedTuple
@@ -46,6 +47,8 @@ class Poster:
     ) -> HttpAnswer:
         """Raises NoAnswer unless the whole response has come within `seconds`."""
         # These are slow to import, and a gateway with stdio backends alone has no other use for them.
+        if self._session is None:
+            await asyncio.to_thread(importlib.import_module, "gateway.backends.transports.http_failures")
         import aiohttp
 
         from gateway.backends.transports.http_failures import describe
