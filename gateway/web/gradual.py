@@ -22,6 +22,7 @@ class GradualWriter:
         self._connection = connection
         self._queue: deque[tuple[Iterable[bytes | memoryview], int]] = deque()
         self._writing: asyncio.Task[None] | None = None
+        self._is_ending = False
         self.unsent_size = 0
 
     def add(self, pieces: list[Piece], *, is_event: bool = False) -> int:
@@ -33,12 +34,21 @@ class GradualWriter:
             self._writing = spawn(self._write())
         return size
 
-    async def flush(self) -> None:
-        """Returns once the connection has been given everything, or has closed."""
+    async def end(self) -> None:
+        """Ends the reply once the connection has been given everything, or has closed."""
         if self._writing:
+            self._is_ending = True
             await self._writing
+        else:
+            self._connection.end_stream()
 
     async def _write(self) -> None:
+        await self._write_queue()
+        # A client may send its next request as soon as it has the last byte, so nothing may run in between.
+        if self._is_ending:
+            self._connection.end_stream()
+
+    async def _write_queue(self) -> None:
         connection, written = self._connection, 0
         try:
             while self._queue:

@@ -147,8 +147,9 @@ class Reply:
             for each in message if isinstance(message, list) else [message] if message else []:
                 self._push_event(each)
             if self._writer:
-                await self._writer.flush()
-            self.connection.end_stream()
+                await self._writer.end()
+            else:
+                self.connection.end_stream()
         # The request keeps its place in the concurrency limits for as long as its reply takes memory.
         if self.connection.is_congested:
             await self.connection.drain()
@@ -157,8 +158,7 @@ class Reply:
         writer = GradualWriter(self.connection)
         self.status, self.size = status, writer.add(encode_in_pieces(message))
         self.connection.begin_answer(status, _JSON + self._header_lines(), self.size)
-        await writer.flush()
-        self.connection.end_stream()
+        await writer.end()
 
     async def fail(self, error: RpcError, status: int | None = None) -> None:
         if self.connection.has_answered:  # The failure came after the reply.

@@ -80,3 +80,15 @@ async def test_events_keep_their_order_and_stay_on_one_line(slice_size):
     events = [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: ")]
     assert events == [notification("large", {"text": TEXT}), notification("small", {}), response(1, TEXT)]
     assert connection.has_ended
+
+
+@pytest.mark.parametrize("size", [100_000, 3 * 2**20])
+async def test_a_reply_ends_before_the_clients_next_request_can_be_read(size):
+    connection, had_ended = Connection(), []
+    loop = asyncio.get_running_loop()
+    connection.stream = lambda data: loop.call_soon(lambda: had_ended.append(connection.has_ended))
+    writer = gradual.GradualWriter(connection)
+    writer.add([bytes(size)])
+    await writer.end()
+    assert had_ended[-1]
+    assert not any(had_ended[:-1])
