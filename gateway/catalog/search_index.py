@@ -1,11 +1,12 @@
 """Ranks tools by how well they fit a query, with SQLite's FTS5. It blocks, so use it from a thread."""
 
+import functools
 import re
 import sqlite3
 import threading
 import unicodedata
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gateway.policy.arguments.declared import declared_arguments
 from gateway.protocol.messages import Json, object_at
@@ -13,16 +14,20 @@ from gateway.protocol.messages import Json, object_at
 MAX_FIELD_LENGTH = 2000
 """Characters of a description, and of all the arguments together, that are searched."""
 MAX_QUERY_TERMS = 32
-MAX_CANDIDATES = 1500
+MAX_CANDIDATES = 1000
 """About this many tools are scored for a query. In a longer list, they are those with its rarer words."""
+MAX_SCORED_TERMS = 12
+"""In such a list, only this many of a query's words count: the rarest, which weigh the most."""
 
+_REMEMBERED_RUNS, _REMEMBERED_TERMS = 20_000, 256
 _WEIGHTS = {"name": 8, "summary": 4, "details": 2, "arguments": 1}
 """How much a word counts in each part of a tool. The summary is its title and its first sentence."""
 _SCORE = f"bm25(tools, {', '.join(map(str, _WEIGHTS.values()))})"
 
 _UNSPACED = r"\u3040-\u30ff\u3400-\u4dbf\u4e00-\u9fff\uac00-\ud7af\uf900-\ufaff"
 """Chinese, Japanese and Korean, in which a space does not mark where a word ends."""
-_RUN = re.compile(rf"([{_UNSPACED}]+)|[^\W_{_UNSPACED}]+")
+_UNSPACED_RUN = re.compile(rf"[{_UNSPACED}]+")
+_RUN = re.compile(rf"[{_UNSPACED}]+|[^\W_{_UNSPACED}]+")
 _CAMEL_BOUNDARY = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s|\n|。")
 _FUNCTION_WORDS_TEXT = """
@@ -35,17 +40,22 @@ _FUNCTION_WORDS = frozenset(_FUNCTION_WORDS_TEXT.split())
 
 def words_of(text: str) -> list[str]:
     """Splits `getUser` and `get_user` alike. FTS5 then reduces English words to their stems."""
-    words = []
-    for run in _RUN.finditer(unicodedata.normalize("NFKC", text)):
-        if unspaced := run[1]:
-            # Most Chinese words have two characters, and some have one.
-            words += [*unspaced, *(unspaced[n : n + 2] for n in range(len(unspaced) - 1))]
-            continue
-        parts = _CAMEL_BOUNDARY.split(run[0])
-        if len(parts) > 1:
-            parts.append(run[0])  # People also write GitHub as github.
-        words += [word for word in map(str.lower, parts) if word not in _FUNCTION_WORDS]
-    return words
+    return _spaced(text, _words_in_run).split()
+
+
+def _spaced(text: str, words_in_run: Callable[[str], str]) -> str:
+    return " ".join(map(words_in_run, _RUN.findall(unicodedata.normalize("NFKC", text))))
+
+
+def _words_in_run(run: str) -> str:
+    """Takes letters and digits with nothing between them, and returns their words with spaces between."""
+    if _UNSPACED_RUN.match(run):
+        # Most Chinese words have two characters, and some have one.
+        return " ".join([*run, *(run[n : n + 2] for n in range(len(run) - 1))])
+    parts = _CAMEL_BOUNDARY.split(run)
+    if len(parts) > 1:
+        parts.append(run)  # People also write GitHub as github.
+    return " ".join(word for word in map(str.lower, parts) if word not in _FUNCTION_WORDS)
 
 
 class SearchIndex:
@@ -57,12 +67,18 @@ class SearchIndex:
         self._lock = threading.Lock()
         self._database = sqlite3.connect(":memory:", check_same_thread=False)
         weakref.finalize(self, self._database.close)
+        # The terms that take longest to count are the common ones, which recur in queries too.
+        self._count = functools.lru_cache(_REMEMBERED_TERMS)(functools.partial(_count_tools, self._database))
         columns = ", ".join(_WEIGHTS)
         self._database.execute(
             f"CREATE VIRTUAL TABLE tools USING fts5({columns}, content='', tokenize='porter unicode61')"
         )
+        words_in_run = functools.lru_cache(_REMEMBERED_RUNS)(_words_in_run)  # Most words recur.
         with self._database:
-            rows = ((position, *_fields_of(tool)) for position, tool in enumerate(tools))
+            rows = (
+                (position, *(_spaced(text, words_in_run) for text in _fields_of(tool)))
+                for position, tool in enumerate(tools)
+            )
             self._database.executemany(f"INSERT INTO tools (rowid, {columns}) VALUES (?, ?, ?, ?, ?)", rows)
             self._database.execute("INSERT INTO tools (tools) VALUES ('optimize')")
 
@@ -75,36 +91,49 @@ class SearchIndex:
     def _ranked(self, query: str, limit: int) -> list[int]:
         # A word has only letters and digits, so in quotes it cannot be taken for FTS5's own syntax.
         terms = [f'"{word}"' for word in dict.fromkeys(words_of(query))][:MAX_QUERY_TERMS]
-        if not terms:
-            return []
-        # A word that is common in descriptions may be rare in names, so names are also scored by themselves.
-        values = {"all": " OR ".join([*terms, *(f"name: {term}" for term in terms)]), "limit": limit}
         with self._lock:
-            narrowing = ""
+            narrowing, values = "", {}
             if self._size > MAX_CANDIDATES:
+                counts = {term: count for term in terms if (count := self._count(term))}
+                terms = sorted(counts, key=counts.__getitem__)[:MAX_SCORED_TERMS]
                 # The + makes this a filter. Without it, SQLite would run the whole query for each row.
                 narrowing = "AND +rowid IN (SELECT rowid FROM tools WHERE tools MATCH :rare)"
-                values["rare"] = " OR ".join(self._rarest(terms, limit))
+                values["rare"] = " OR ".join(self._rarest(terms, counts, limit))
+            if not terms:
+                return []
+            # A word that is common in descriptions may be rare in names, so names are also scored alone.
+            values["all"] = " OR ".join([*terms, *map(_in_names, terms)])
             rows = self._database.execute(
                 f"SELECT rowid FROM tools WHERE tools MATCH :all {narrowing} "
                 f"ORDER BY {_SCORE}, rowid LIMIT :limit",
-                values,
+                values | {"limit": limit},
             )
             return [position for (position,) in rows]
 
-    def _rarest(self, terms: list[str], at_least: int) -> list[str]:
-        counting = "SELECT count(*) FROM (SELECT 1 FROM tools WHERE tools MATCH ? LIMIT ?)"
-        counts = {
-            term: self._database.execute(counting, (term, MAX_CANDIDATES)).fetchone()[0] for term in terms
-        }
+    def _rarest(self, terms: list[str], counts: dict[str, int], at_least: int) -> list[str]:
+        """Returns the terms that choose the candidates. One that is too common may still choose by names."""
         rarest, total = [], 0
-        for term in sorted(terms, key=counts.__getitem__):
-            # Words that are all common leave no choice, and then all are used.
-            if at_least <= total < MAX_CANDIDATES < total + counts[term]:
+        for term in terms:
+            count = counts[term]
+            if total + count > MAX_CANDIDATES and total + (named := self._count(_in_names(term))) >= at_least:
+                term, count = _in_names(term), named
+            # Words that are all common leave no choice, and then the first is used however common it is.
+            if total >= at_least and total + count > MAX_CANDIDATES:
                 break
             rarest.append(term)
-            total += counts[term]
+            total += count
         return rarest
+
+
+def _count_tools(database: sqlite3.Connection, term: str) -> int:
+    """Returns how many have the term, but stops counting once that is far too many."""
+    counting = "SELECT count(*) FROM (SELECT 1 FROM tools WHERE tools MATCH ? LIMIT ?)"
+    count: int = database.execute(counting, (term, MAX_CANDIDATES * 3 // 2)).fetchone()[0]
+    return count
+
+
+def _in_names(term: str) -> str:
+    return f"name: {term}"
 
 
 def _fields_of(tool: Json) -> list[str]:
@@ -115,5 +144,4 @@ def _fields_of(tool: Json) -> list[str]:
         f"{name} {schema.get('description', '')}" if isinstance(schema, dict) else name
         for name, schema in declared_arguments(tool).items()
     )
-    texts = (tool["name"], f"{title} {first_sentence}", "".join(details), arguments[:MAX_FIELD_LENGTH])
-    return [" ".join(words_of(text)) for text in texts]
+    return [tool["name"], f"{title} {first_sentence}", "".join(details), arguments[:MAX_FIELD_LENGTH]]

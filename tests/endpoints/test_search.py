@@ -23,7 +23,7 @@ TOOLS = [
 ]
 
 
-@pytest.mark.parametrize("max_candidates", [1500, 2])
+@pytest.mark.parametrize("max_candidates", [1000, 2])
 @pytest.mark.parametrize(
     ("query", "best"),
     [
@@ -49,6 +49,18 @@ def test_a_whole_name_comes_first_and_nothing_comes_of_no_words():
     assert SearchIndex(tools).search("a_read", 1) == [1]
     assert SearchIndex(tools).search("? the", 5) == []
     assert SearchIndex([]).search("read", 5) == []
+
+
+def test_in_a_long_list_common_words_choose_by_names_and_rare_words_outlast_common_ones(monkeypatch):
+    monkeypatch.setattr(search_index, "MAX_CANDIDATES", 10)
+    common = " ".join(f"word{number}" for number in range(20))
+    tools = [tool(f"other{number}", f"Sends mail. {common}") for number in range(50)]
+    tools += [tool("mail"), tool("fax", "Sends a telegram.")]
+    index = SearchIndex(tools)
+    assert index.search("unheard mail", 1) == [50]
+    assert index.search(f"{common} telegram", 1) == [51]
+    assert len(index.search("word1", 5)) == 5
+    assert index.search("unheard", 5) == []
 
 
 async def test_only_what_the_caller_may_use_here_is_found(backend, start, era):
