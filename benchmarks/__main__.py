@@ -16,6 +16,7 @@ import uvloop
 import gateway
 from benchmarks import confinement, features, guarded, relaying, release, scaling, sizes, tenants
 from benchmarks.chart import chart
+from benchmarks.company import finding, guards, pages, signing_in
 from benchmarks.load import CONNECTIONS, ROUNDS
 from benchmarks.report import summary
 from benchmarks.rig import FASTMCP_PYTHON, MCP_PROXY, OTHER_CORES
@@ -41,6 +42,13 @@ SECTIONS = {
     "paging": features.paging,
     "firsts": features.firsts,
     "commands": features.commands,
+    "search": finding.search,
+    "pages": pages.pages,
+    "sign-in": signing_in.sign_in,
+    "flows": guards.flows,
+    "approvals": guards.approvals,
+    "checks": guards.checks,
+    "egress": guards.egress,
 }
 _VERSION_COMMANDS = {
     "mcp-proxy": [MCP_PROXY, "--version"],

@@ -8,6 +8,7 @@ import asyncio
 import functools
 import os
 import random
+import socket
 import sys
 import zlib
 from typing import Any
@@ -123,6 +124,14 @@ def said(*texts: Any) -> Json:
     return {"content": [{"type": "text", "text": text} for text in texts]}
 
 
+def send(port: int, connections: int, size: int) -> None:
+    piece = bytes(min(size, 2**20))
+    for _ in range(connections):
+        with socket.create_connection(("127.0.0.1", port)) as connection:
+            for _ in range(size // len(piece)):
+                connection.sendall(piece)
+
+
 class Server:
     def __init__(self, era: str, extra_tools: int) -> None:
         self.modern = era == "modern"
@@ -179,6 +188,8 @@ class Server:
         if "lines" in arguments:
             sys.stdout.buffer.write(b"working {0}\n" * arguments["lines"])
             sys.stderr.buffer.write(b"working\n" * arguments["lines"])
+        if "connections" in arguments:
+            send(arguments["port"], arguments["connections"], arguments["bytes"])
         if name == "store":
             return said(tag, str(checksum(arguments.get("text") or arguments["records"])))
         if name == "ask" and "inputResponses" in params:

@@ -94,8 +94,8 @@ class Connection(asyncio.Protocol):
 
 
 class Client:
-    def __init__(self, port: int, era: str, token: str, session: str = "") -> None:
-        self.port, self.era, self.token, self.session = port, era, token, session
+    def __init__(self, port: int, era: str, token: str, session: str = "", path: str = "/mcp") -> None:
+        self.port, self.era, self.token, self.session, self.path = port, era, token, session, path
         self.connection: Connection | None = None
 
     async def connect(self) -> Connection:
@@ -116,7 +116,8 @@ class Client:
 
     async def send(self, message: Json | None, verb: str = "POST") -> Connection:
         head = (
-            f"{verb} /mcp HTTP/1.1\r\nhost: 127.0.0.1:{self.port}\r\nauthorization: Bearer {self.token}\r\n"
+            f"{verb} {self.path} HTTP/1.1\r\nhost: 127.0.0.1:{self.port}\r\n"
+            f"authorization: Bearer {self.token}\r\n"
             "content-type: application/json\r\naccept: application/json, text/event-stream\r\n"
             f"mcp-protocol-version: {MODERN if self.era == 'modern' else LEGACY}\r\n"
         )

@@ -136,6 +136,12 @@ class Rig:
         await self.start([entry["command"], *entry["args"]], port, OTHER_CORES)
         return {"url": f"http://127.0.0.1:{port}/mcp"}
 
+    async def redis(self) -> tuple[int, psutil.Popen]:
+        """Returns its port and its process."""
+        port = free_port()
+        command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", self.folder]
+        return port, await self.start(command, port, OTHER_CORES)
+
     def configure(self, backends: dict[str, Json], policy: Json = ALLOW_ALL, **settings: object) -> Path:
         """Writes a config in which all that is not given is the default. One backend has no prefix."""
         folder, listen = self.new_folder(), f"127.0.0.1:{free_port()}"

@@ -9,7 +9,7 @@ from benchmarks.backend import ERAS, tool_list
 from benchmarks.client import Client, expect
 from benchmarks.load import CONNECTIONS, compare, together
 from benchmarks.report import SAME
-from benchmarks.rig import OTHER_CORES, Gateway, free_port, stdio_backend
+from benchmarks.rig import Gateway, stdio_backend
 from benchmarks.run import Run
 from benchmarks.work import KIB, Work, small_call, texts
 
@@ -102,19 +102,8 @@ async def redis(run: Run) -> None:
     note = "A forwarded call's CPU is that of both replicas, which share one core."
     for era in ERAS:
         with run.row(f"Redis, {era} client, {era} stdio backend", note) as (rig, table):
-            backend, port = stdio_backend(era), free_port()
-            command = [
-                "redis-server",
-                "--bind",
-                "127.0.0.1",
-                "--port",
-                port,
-                "--save",
-                "",
-                "--dir",
-                rig.folder,
-            ]
-            server = await rig.start(command, port, OTHER_CORES)
+            backend = stdio_backend(era)
+            port, server = await rig.redis()
             shared = {
                 "url": "https://gateway.example/mcp",
                 "redis": f"redis://127.0.0.1:{port}",

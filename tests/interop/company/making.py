@@ -1,7 +1,9 @@
 """A made-up company: 20 backends, over 1,000 tools, 400 people, and a day of their calls."""
 
+import itertools
 import json
 import math
+import os
 import random
 import sys
 import time
@@ -9,8 +11,11 @@ import uuid
 from datetime import UTC, datetime
 from pathlib import Path
 
-from gateway.protocol.messages import encode
+import msgspec
+
+from gateway.telemetry.history.queries import ended_at
 from gateway.telemetry.history.segments import history_folder
+from gateway.telemetry.history.writing import MAX_SEGMENT_SIZE
 from gateway.telemetry.record import Record
 
 BACKENDS = (
@@ -24,6 +29,7 @@ NOUNS = ("record", "comment", "project", "label", "report", "member", "folder", 
 TOOLS = [f"{verb}_{noun}" for noun in NOUNS for verb in VERBS]
 GROUPS = ("engineering", "sales", "support", "finance", "design")
 CLIENTS = ("claude-code", "cursor", "vs-code", "claude-desktop")
+BYTES_A_LINE = 500
 POLICY = {
     "tools": {
         "get_*": "allow",
@@ -73,34 +79,44 @@ def write_backend(folder, name, **changes):
 
 
 def write_history(data_dir, calls):
-    """Writes a day of audit lines, with a peak in working hours and an outage in the last hour."""
+    """Writes a day of audit lines, in files of the size and with the times that the gateway gives them."""
+    folder, lines = history_folder(data_dir), _day_of_calls(calls)
+    folder.mkdir(parents=True)
+    while batch := list(itertools.islice(lines, MAX_SEGMENT_SIZE // BYTES_A_LINE)):
+        file = folder / f"{int(batch[0].time.timestamp() * 1000)}-0.jsonl"
+        file.write_bytes(msgspec.json.Encoder().encode_lines(batch))
+        ended = max(map(ended_at, batch[-100:]))
+        os.utime(file, (ended, ended))
+
+
+def _day_of_calls(calls):
+    """It has a peak in working hours, and an outage in the last hour."""
     chance, now = random.Random(1), time.time()
     minutes = range(1440)
     busy = [
         0.12 + math.exp(-(((minute - 1130) / 210) ** 2)) + 0.5 * math.exp(-((minute / 160) ** 2))
         for minute in minutes
     ]
-    people = [person(number) for number in range(400)]
     popularity = [1 / (rank + 2) for rank in range(len(BACKENDS))]
-    lines = []
-    for age in sorted(
-        (86400 - 60 * (m + chance.random()) for m in chance.choices(minutes, busy, k=calls)), reverse=True
-    ):
-        who, (backend,) = chance.choice(people), chance.choices(BACKENDS, popularity)
+    outcomes = {"ok": 950, "policy": 22, "argument_rule": 11, "tool_rate": 7, "unconfirmed": 4, "timeout": 2}
+    drawn = zip(
+        sorted(minute + chance.random() for minute in chance.choices(minutes, busy, k=calls)),
+        chance.choices([person(number) for number in range(400)], k=calls),
+        chance.choices(CLIENTS, k=calls),
+        chance.choices(BACKENDS, popularity, k=calls),
+        chance.choices(TOOLS, k=calls),
+        chance.choices(list(outcomes), outcomes.values(), k=calls),
+        strict=True,
+    )
+    for minute, who, client, backend, tool, outcome in drawn:
+        age = 86400 - 60 * minute
         line = Record(
             datetime.fromtimestamp(now - age - 10, UTC), "10.0.4.17", "acme", who["sub"], who["email"]
         )
-        line.client, line.method, line.status = chance.choice(CLIENTS), "tools/call", 200
-        line.backend, line.tool, line.rule = backend, f"{backend}_{chance.choice(TOOLS)}", f"{backend}.yaml:3"
-        (line.outcome,) = chance.choices(
-            ("ok", "policy", "argument_rule", "tool_rate", "unconfirmed", "timeout"), (950, 22, 11, 7, 4, 2)
-        )
-        if backend == BROKEN and age < 3600:
-            line.outcome = "backend_down"
+        line.client, line.method, line.status = client, "tools/call", 200
+        line.backend, line.tool, line.rule = backend, f"{backend}_{tool}", f"{backend}.yaml:3"
+        line.outcome = "backend_down" if backend == BROKEN and age < 3600 else outcome
         line.decision = "allow" if line.outcome in ("ok", "timeout", "backend_down") else "deny"
         if line.decision == "allow":
-            line.duration_ms = round(chance.lognormvariate(4 + 0.4 * busy[int(1439 - age / 60)], 0.7), 3)
-        lines.append(encode(line) + b"\n")
-    folder = history_folder(data_dir)
-    folder.mkdir(parents=True)
-    (folder / f"{int(now - 86500) * 1000}-0.jsonl").write_bytes(b"".join(lines))
+            line.duration_ms = round(chance.lognormvariate(4 + 0.4 * busy[int(minute)], 0.7), 3)
+        yield line
