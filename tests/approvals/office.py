@@ -16,7 +16,7 @@ PEOPLE = {
 
 
 def link_in(text):
-    return re.search(r"http://\S+/approvals/[0-9a-f]{16}", text)[0]
+    return re.search(r"https?://\S+/approvals/[0-9a-f]{16}", text)[0]
 
 
 class Office:

@@ -1,128 +1,160 @@
-"""Mixed traffic of two tenants, with aborts, killed children and reloads. SOAK_CALLS sets its length."""
+"""Mixed traffic of two tenants, with aborts, killed children and reloads. SOAK_CALLS sets its length.
+
+It has every feature that keeps state or holds a resource: tokens that the gateway issues, search, flow marks,
+approvals, outside checks, pages and audit search, the sandbox's supervisor, and worker processes.
+"""
 
 import asyncio
 import contextlib
-import json
+import itertools
 import os
 import random
-import re
-from collections import Counter
+from collections import Counter, deque
 
 import psutil
 import pytest
 
-from tests.support.calls import FORM
-from tests.support.clients import EVERYTHING
+from gateway.workers.pool import MAX_WORKERS
+from tests.auth.providers import OpenIdProvider
+from tests.endpoints.helpers import tool
+from tests.faults.soak import CARD, TENANTS, Account, Caller, tour
+from tests.sign_in.app import URL
+from tests.support.services import Service
 from tests.support.waiting import eventually
 
 CALLS = int(os.environ.get("SOAK_CALLS", 4000))
-MARK = re.compile(rb"mark-([a-z]+)-([a-z]+)")
+SECONDS_BETWEEN_TOURS = 4
+SHARED_POLICY = {
+    "tools": {
+        "*": "allow",
+        "fetch": {"untrusted": True},
+        "send": {"outbound": True},
+        "scan": {"checks": ["scanner"]},
+        "pay": {"approve": {"groups": ["managers"]}},
+    },
+    "resources": {"*": "allow"},
+}
 
 
-@pytest.mark.timeout(180 + CALLS // 100)
-async def test_nothing_is_misdelivered_unaudited_or_left_behind(backend, start):
+@pytest.fixture
+def provider():
+    with OpenIdProvider() as running:
+        yield running
+
+
+@pytest.fixture
+async def services():
+    """The outside check, then a port that children may reach, and then one that they may not."""
+
+    def scan(posted):
+        return {"allow": True, "redact": [CARD] if CARD.encode() in posted.raw else []}
+
+    async with Service(scan) as scanner, Service() as allowed, Service() as forbidden:
+        scanner.posted = deque(maxlen=1)
+        yield scanner, allowed, forbidden
+
+
+@pytest.fixture
+async def gateway(backend, start, provider, services):
+    scanner, allowed, _ = services
     quiet = {"quirks": {"no_journal": True}, "idle": "2s"}
+    sandbox = {"network": [f"127.0.0.1:{allowed.port}"]}
+    labelled = [tool(name) for name in SHARED_POLICY["tools"] if name != "*"]
     servers = {
-        "own": await backend("legacy", prefix="own_", **quiet),
+        "own": await backend("legacy", prefix="own_", tools=[tool("dial")], sandbox=sandbox, **quiet),
         "asking": await backend("legacy", prefix="asking_", **quiet),
         "tenant": await backend("modern", prefix="tenant_", isolation="tenant", **quiet),
-        "shared": await backend("modern", "http", prefix="shared_", isolation="shared", **quiet),
+        "shared": await backend(
+            "modern", "http", prefix="shared_", isolation="shared", tools=labelled, **quiet
+        ),
     }
-    # The label switches flow marks on. The history and the sandbox's supervisor are on by default.
-    policies = {"shared": {"tools": {"*": {"outbound": True}}, "resources": {"*": "allow"}}}
-    gateway = await start(servers, policies, limits={"user_rate": "99999/s", "tenant_rate": "99999/s"})
+    check = {"type": "webhook", "url": scanner.url, "secret": "s3cret", "stages": ["arguments", "result"]}
+    return await start(
+        servers,
+        {"shared": SHARED_POLICY},
+        url=URL,
+        issuers=[provider.entry(sign_in="gateway", tenant=None, tenant_claim="org", tenants=list(TENANTS))],
+        limits={"user_rate": "99999/s", "tenant_rate": "99999/s"},
+        endpoints={"search": {"search": True}},
+        checks={"scanner": check | {"timeout": "30s"}},
+        approvals={"wait": "20ms"},
+        console={"operators": [{"tenant": tenant, "groups": ["managers"]} for tenant in TENANTS]},
+    )
+
+
+def descendants_running(gateway, program):
+    found = []
+    for child in gateway.descendants():
+        with contextlib.suppress(psutil.Error):
+            if program in " ".join(child.cmdline()):
+                found.append(child)
+    return found
+
+
+async def resources_apart_from_workers(gateway):
+    """A worker stays for two minutes after its last job, and so does the socket to it."""
+    resources, workers = await gateway.resources(), len(descendants_running(gateway, "gateway.workers"))
+    assert workers <= MAX_WORKERS
+    return resources | {name: resources[name] - workers for name in ("descriptors", "processes")}
+
+
+@pytest.mark.timeout(180 + CALLS // 50)
+async def test_nothing_is_misdelivered_unaudited_or_left_behind(gateway, provider, services):
     outcomes, chance = Counter(), random.Random(1)
-
-    def check(answer, tenant, user=None):
-        for found_tenant, found_user in MARK.findall(answer.raw):
-            assert found_tenant.decode() == tenant, answer.raw
-            assert (user and found_user.decode()) == user, answer.raw
-
-    async def one_call(client, tenant, user):
-        outcomes["sent"] += 1
-        mark, name, kind = (
-            f"mark-{tenant}-{user}-{outcomes['sent']}",
-            chance.choice(["own", "tenant", "shared"]),
-            chance.random(),
-        )
-        slow = {
-            "arguments": {"seconds": 0, "mark": mark, "steps": 2},
-            "_meta": {"progressToken": 1},
-            "name": f"{name}_sleep",
-        }
-        if kind < 0.02:
-            answer = await client.rpc("tools/list")
-            return check(answer, tenant)
-        if kind < 0.05:
-            running = await client.begin(
-                "tools/call", slow | {"arguments": {"seconds": 30, "steps": 1}}, id=mark
-            )
-            if client.era == "legacy":
-                await client.notify("notifications/cancelled", {"requestId": mark})
-            return running.abort()
-        if kind < 0.06:
-            name = "asking" if name == "own" else name
-            answer = await client.call(f"{name}_ask", {"rounds": [[FORM]]})
-            expected = json.dumps([[client.answerer(None)]])
-        elif kind < 0.25:
-            answer, expected = await client.once("tools/call", slow, id=1), mark
-        else:
-            answer, expected = await client.call(f"{name}_echo", {"m": mark}), json.dumps({"m": mark})
-        check(answer, tenant, user)
-        if "error" in answer.messages[-1] or answer.result.get("isError"):
-            assert name != "shared"  # Only children are killed.
-            outcomes["failed"] += 1
-        else:
-            assert answer.text == expected
-        return None
-
-    async def work(tenant, user, era, calls):
-        client = await gateway.client(era, user, tenant=tenant, capabilities=EVERYTHING, seconds=86400)
-        client.answerer = lambda question: {"action": "accept", "content": {"m": f"mark-{tenant}-{user}"}}
-        stream = await client.listen()
-        for _ in range(calls):
-            await one_call(client, tenant, user)
-        await client.call("own_add_tool", {"name": f"mark-{tenant}-{user}"})
-        await client.call("tenant_add_resource", {"uri": f"test://mark-{tenant}-{user}"})
-        for answer in (await client.rpc("resources/list"), await client.rpc("tools/list"), stream):
-            check(answer, tenant)
-        check(await client.rpc("tools/list"), tenant, user)
-        stream.abort()
+    users = [Account(gateway, provider, tenant, user) for user in ("alice", "bob") for tenant in TENANTS]
+    managers = {tenant: Account(gateway, provider, tenant, "carol") for tenant in TENANTS}
+    for user in users:
+        await user.sign_in()
+    tourists = itertools.cycle([(user, await user.client("modern")) for user in users])
 
     async def disturb():
-        for turn in range(CALLS):
+        for turn in itertools.count():
             await asyncio.sleep(1)
             with contextlib.suppress(psutil.Error, IndexError):
-                chance.choice(
-                    [child for child in gateway.descendants() if "scripted.py" in " ".join(child.cmdline())]
-                ).kill()
+                chance.choice(descendants_running(gateway, "scripted.py")).kill()
                 outcomes["killed"] += 1
             gateway.write_policy("own", {"tools": {"*": "allow", f"absent{turn}": "deny"}})
 
-    async def run(calls):
-        people = [
-            (t, u, era) for t in ("acme", "globex") for u in ("alice", "bob") for era in ("modern", "legacy")
-        ] * 2
+    async def keep_touring(calls):
+        while not calls.done():
+            user, client = next(tourists)
+            outcomes["tours"] += 1
+            await tour(user, client, managers[user.tenant], outcomes["tours"])
+            await asyncio.wait([calls], timeout=SECONDS_BETWEEN_TOURS)
+
+    async def run(count):
+        ports = [service.port for service in services[1:]]
+        callers = [(Caller(user, chance, ports), era) for user in users for era in ("modern", "legacy") * 2]
         disturbing = asyncio.create_task(disturb())
-        await asyncio.gather(*(work(*person, calls // len(people)) for person in people))
-        disturbing.cancel()
+        calls = asyncio.gather(*(caller.work(era, count // len(callers)) for caller, era in callers))
+        try:
+            await asyncio.gather(calls, keep_touring(calls))
+        finally:
+            disturbing.cancel()
+        for caller, _ in callers:
+            outcomes.update(caller.outcomes)
         await gateway.reaches("mcp_gateway_instances", 0)
 
     async def settled():
-        return all(value <= idle[name] for name, value in (await gateway.resources()).items())
+        now = await resources_apart_from_workers(gateway)
+        return all(value <= idle[name] for name, value in now.items())
 
+    process = psutil.Process(gateway.process.pid)
     await run(CALLS // 10)
     await asyncio.sleep(2)
-    idle, memory = await gateway.resources(), psutil.Process(gateway.process.pid).memory_info().rss
+    idle, memory = await resources_apart_from_workers(gateway), process.memory_info().rss
     await run(CALLS)
     await eventually(settled, 30)
-    grown = (psutil.Process(gateway.process.pid).memory_info().rss - memory) / 2**20
-    print(dict(outcomes), idle, await gateway.resources(), f"memory grew by {grown:.1f} MiB")
+    grown = (process.memory_info().rss - memory) / 2**20
+    print(dict(outcomes), idle, await resources_apart_from_workers(gateway))
+    print(f"Memory grew by {grown:.1f} MiB, from {memory / 2**20:.0f}.")
     assert grown < 10
     assert outcomes["killed"] > 0
     assert outcomes["failed"] < outcomes["sent"] / 10
     assert await gateway.metric("mcp_gateway_reloads_total", result="ok") > 0
+    assert await gateway.metric("mcp_gateway_worker_jobs_total", result="done") > 0
     assert await gateway.stop() == 0
     with open(gateway.folder / "audit.jsonl") as audit:
         lines_of_requests = sum('"method":"admin/reload"' not in line for line in audit)
-    assert lines_of_requests == sum(client.requests for client in gateway.clients)
+    senders = [*gateway.clients, *users, *managers.values()]
+    assert lines_of_requests == sum(sender.requests for sender in senders)

@@ -237,6 +237,19 @@ async def begin_task(call, status):
     raise Interim(task | {"resultType": "task", "status": "working"})
 
 
+async def dial(call, port):
+    """Connects to a port on loopback. It is listed only if the script's `tools` have it."""
+    try:
+        _, writer = await asyncio.open_connection("127.0.0.1", port)
+    except PermissionError:
+        return text("not allowed")
+    writer.close()
+    return text("connected")
+
+
+TOOLS["dial"] = dial
+
+
 def listed(kind, items, params):
     if QUIRKS.get("endless_pages"):
         return {kind: [], "nextCursor": uuid.uuid4().hex}
