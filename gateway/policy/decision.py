@@ -226,6 +226,8 @@ class Decision(msgspec.Struct, frozen=True, kw_only=True):
         own, shared = self.grant.arguments, self.shared_rules
         check.check_key_case(shared | own, arguments)
         arguments = check.checked_members(own, arguments)
+        if not shared and not self.further_rules:
+            return arguments
         optional = [name for name, rule in own.items() if rule.optional]
         for rules in self.further_rules:
             arguments = check.checked_members(rules, arguments, optional=optional)

@@ -1,10 +1,12 @@
 """`under`: whether a path lies within a folder, however its receiver reads it."""
 
+import functools
 import os
 import posixpath
 import re
 import stat
 import unicodedata
+from collections.abc import Iterable
 from urllib.parse import unquote
 
 from gateway.policy.arguments.unicode_names import UnicodeVariantFinder
@@ -16,6 +18,8 @@ MAX_PATH_DEPTH = 64
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _PADDING = " \t\r\n\"'\ufeff\u1680\u2028\u2029"
 _PLAIN = re.compile(r"[!#$&(-\[\]-~]*")
+_SIMPLE_PATH = re.compile(r"(?:/[\w-][\w.-]*)+", re.ASCII)
+"""Such a path is in its normal form, and every backend reads it in the same way."""
 _PIECE = re.compile(r"[\x00-\x7f]?[^\x00-\x7f]{1,100}")
 _DOTS = re.compile(r"(?:^|[/?#=:])\.\.(?:$|[/?#;&])|/\.(?:$|[/?#;])")
 
@@ -52,16 +56,13 @@ def checked_path(
         raise ValueError("must be an absolute path, with no ~")
     if len(path.encode(errors="replace")) > MAX_PATH_LENGTH or path.count("/") > MAX_PATH_DEPTH:
         raise ValueError("is too long a path")
-    normal = _normal(path)
-    loose = lenient_form(normal)
-    if CONTROL.search(path + loose) or has_dot_segment(loose) or normal != normal.rstrip():
-        raise ValueError("is a path that could be read in two ways; write it plainly")
-    _check_within(normal, [_normal(root) for root in roots], exceptions)
+    normal = path if _SIMPLE_PATH.fullmatch(path) else _unambiguous(path)
+    _check_within(normal, map(_normal_root, roots), exceptions)
     rooted = [text for text in exceptions if text.startswith("/")]
     # A path with no link in it has none in its root either.
     if variants and ((real := _real(normal, variants)) != normal or rooted):
         # An exception that is spelt from a root holds under that root's real name too.
-        _check_within(real, [*map(os.path.realpath, roots)], [*exceptions, *map(os.path.realpath, rooted)])
+        _check_within(real, map(os.path.realpath, roots), [*exceptions, *map(os.path.realpath, rooted)])
     return normal + "/" if path.endswith("/") and normal != "/" else normal
 
 
@@ -69,8 +70,23 @@ def _normal(path: str) -> str:
     return posixpath.normpath("/" + path.lstrip("/"))
 
 
-def _check_within(path: str, roots: list[str], exceptions: list[str]) -> None:
-    if not any(f"{path}/".startswith(root.rstrip("/") + "/") for root in roots):
+_normal_root = functools.lru_cache(1024)(_normal)
+
+
+def _unambiguous(path: str) -> str:
+    """Returns its normal form, or raises ValueError."""
+    normal = _normal(path)
+    loose = lenient_form(normal)
+    if CONTROL.search(path + loose) or has_dot_segment(loose) or normal != normal.rstrip():
+        raise ValueError("is a path that could be read in two ways; write it plainly")
+    return normal
+
+
+def _check_within(path: str, roots: Iterable[str], exceptions: list[str]) -> None:
+    for root in roots:
+        if f"{path}/".startswith(root.rstrip("/") + "/"):
+            break
+    else:
         raise ValueError("is outside the folders that the policy allows")
     if exceptions:
         readings = {path.casefold() + "/", _normal(lenient_form(path)) + "/"}
