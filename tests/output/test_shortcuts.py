@@ -142,7 +142,7 @@ def by_the_general_rules(redactor, samples):
     search = GeneralSearch(redactor.secrets.finders, redactor.detectors)
     for text in map(str.encode, samples):
         finds = search.finds(views_of(text, no_limit), no_limit)
-        yield (marking.marked(text, finds, no_limit) if finds else text).decode()
+        yield (marking.marked(text, finds, no_limit)[0] if finds else text).decode()
 
 
 def disagreements(redactor, samples):
@@ -190,13 +190,25 @@ def test_addresses_in_documents_are_marked_as_by_the_general_rules(redactor, mon
 
 
 def test_data_is_redacted_as_one_text_as_it_is_value_by_value(redactor):
-    by_value = Redactor(frozenset(), (*DETECTORS, Detector.parse("/never found/")))
+    by_value = Redactor(frozenset(), (*DETECTORS, Detector.parse("/^never found/")))
     blob = base64.b64encode(b"ann@example.com").decode()
     samples = documents(2000) + [
         [{"uri": uri, "mimeType": "text/plain", key: blob, "to": "bob@example.com"}]
         for uri in ("x:y", "x:[a]/ann@example.com", 'x:"/ann@example.com')
         for key in ("name", "data", "blob")
     ]
+    assert [each for each in samples if redactor.data(each) != by_value.data(each)] == []
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [r"\bbob\b", r"^bob", r"7$", r"(?m)^x", r"\Ax\.y\z", r"A\\", r"\d{13}", r"e16", r"7 @", r'"[^"]+"'],
+)
+def test_an_operators_pattern_finds_in_data_what_it_does_value_by_value(pattern):
+    own = (Detector.parse("email"), Detector.parse(f"/{pattern}/"))
+    redactor, by_value = Redactor(frozenset(), own), Redactor(frozenset(), (*own, Detector.parse("/^never/")))
+    samples = [[text, 1] for text in texts(int(300 * SCALE))]
+    samples += [["%2541%5C"], ["7\x1b[0m@"], ["x.y"], ["a 7"], [1e16], [1234567890123]]
     assert [each for each in samples if redactor.data(each) != by_value.data(each)] == []
 
 

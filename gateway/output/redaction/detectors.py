@@ -15,6 +15,7 @@ from gateway.output.redaction.patterns import compiled
 OWN_PATTERN = "pattern"
 IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".avif")
 
+_ANCHOR = re.compile(r"(?<!\[)\^|\$|\\[Az]")
 _UNDERSCORE = ord("_")
 _APOSTROPHE_ENDS = b"'\x99"  # The last byte of the straight one and of the curly one.
 
@@ -183,6 +184,11 @@ class Detector(msgspec.Struct, frozen=True, order=True):
                 f"{text} is not an RE2 pattern: {error.args[0].decode(errors='replace')}"
             ) from None
         return cls(OWN_PATTERN, text[1:-1])
+
+    @property
+    def may_be_anchored(self) -> bool:
+        """Whether an operator's pattern may match only at the start or the end of a value."""
+        return self.name == OWN_PATTERN and _ANCHOR.search(self.pattern) is not None
 
     def spans(self, data: bytes) -> Iterator[tuple[int, int]]:
         """Its finds in UTF-8 text. A near miss gives an empty span, so that the caller can check the time."""

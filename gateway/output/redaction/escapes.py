@@ -46,6 +46,8 @@ class Encoding(NamedTuple):
     """Takes that group."""
     is_ambiguous: bool = False
     """Whether plain text often looks like it, as in SQL's `LIKE '%41%'`. Such a text is read both ways."""
+    constant: bytes | None = None
+    """What every escape becomes, if that is always the same. It is quicker than calling `decode`."""
 
 
 def _character(code: int) -> bytes:
@@ -163,8 +165,9 @@ TERMINAL = Encoding(
     0x1B,
     re.compile(rb"\x1b(\[[0-?]{0,64}[ -/]?[@-~]|[()*+#][0-9A-Z]|[6-9=>DEHMNOPZc\\\]^_])"),
     lambda _: b"",
+    constant=b"",
 )
-TERMINAL_AS_SPACE = TERMINAL._replace(decode=lambda _: b" ")
+TERMINAL_AS_SPACE = TERMINAL._replace(decode=lambda _: b" ", constant=b" ")
 # U+009B is a short form of the two characters with which most terminal codes begin.
 EIGHT_BIT_TERMINAL = Encoding(0xC2, re.compile(rb"\xc2(\x9b)"), lambda _: b"\x1b[")
 
@@ -206,6 +209,8 @@ class DecodedText:
         if encoding.marker not in self.text or not encoding.pattern.search(self.text):
             return None
         text = _decode_as_json(self.text) if encoding is BACKSLASH else None
+        if encoding.constant is not None:
+            text = encoding.pattern.sub(encoding.constant, self.text)
         if text is None:
             text = b"".join(b"".join(decoded) for _, decoded in self._pieces(encoding))
         if text == self.text:

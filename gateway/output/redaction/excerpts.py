@@ -18,7 +18,8 @@ _ENDINGS = r'\n",'
 _REST_OF_PART = re.compile(f"[^{_ENDINGS}]*+[{_ENDINGS}]?".encode())
 _COST_OF_A_PART = 128
 """Cutting one out takes as long as searching so many bytes."""
-_SLACK = 1024
+_SLACK = 512
+"""Once the parts have cost this much more than the text that they come from, all of it is searched."""
 
 
 class Excerpt:
@@ -26,13 +27,14 @@ class Excerpt:
 
     def __init__(self, source: bytes, parts: list[Span], check_time: CheckTime) -> None:
         self._source, self._parts = source, parts
+        self.is_whole = parts == [(0, len(source))]
         self.views = views_of(b"\n".join([source[start:end] for start, end in parts]), check_time)
 
     def finds(self, search: GeneralSearch, check_time: CheckTime) -> list[Edit]:
         """What the search finds here, as spans of the source."""
         finds = search.finds(self.views, check_time)
-        if not finds:
-            return []
+        if self.is_whole or not finds:
+            return finds
         starts = list(accumulate((end - start + 1 for start, end in self._parts), initial=0))
         moved = []
         for start, end, mark in finds:
@@ -60,21 +62,19 @@ def clue_finder(clues: str) -> Any:
 def excerpt_around(finder: Any, text: bytes, position: int, check_time: CheckTime) -> Excerpt | None:
     """The parts with a clue, from this position on. Each terminal code must count as a clue."""
     parts: list[Span] = []
-    size = 0
+    whole, cost = [(0, len(text))], 0
     while match := finder.search(text, position):
         check_time()
         start, end = match.span()
-        end = _REST_OF_PART.match(text, end - 1).end()  # type: ignore[union-attr]
-        size += end - start + _COST_OF_A_PART
-        if size > end + _SLACK:
-            end = len(text)  # It is quicker to search all the rest.
-        parts.append((start, end))
-        position = end
+        position = _REST_OF_PART.match(text, end - 1).end()  # type: ignore[union-attr]
+        # A detector may look at the character before a value, so the first part keeps that.
+        parts.append((start if parts else max(start - 1, 0), position))
+        cost += position - start + _COST_OF_A_PART
+        if cost > position + _SLACK:
+            return Excerpt(text, whole, check_time)
     if not parts:
         return None
-    # A detector may look at the character before a value, so no part may seem to be the start of the text.
-    parts[0] = (max(parts[0][0] - 1, 0), parts[0][1])
     excerpt = Excerpt(text, parts, check_time)
     if b"\x1b[" in excerpt.views[-1].text:  # A code such as ESC[0"q has been cut in two.
-        return Excerpt(text, [(0, len(text))], check_time)
+        return Excerpt(text, whole, check_time)
     return excerpt

@@ -52,5 +52,6 @@ def redactor_of_texts(texts: frozenset[str]) -> Redactor:
     if len(texts) > _QUICK_TEXTS:
         budget.use_up()
     of_texts = Redactor(texts, ())
-    of_texts.has_own_patterns = True  # So small numbers are searched too: a PIN is one.
+    # So small numbers are searched too: a PIN is one.
+    of_texts.has_own_patterns = of_texts.needs_single_values = True
     return of_texts

@@ -1,7 +1,7 @@
 """The search that is right for any text: it looks in each decoded view, and maps its finds to the source."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from gateway.output.redaction.detectors import OWN_PATTERN, Detector, any_of
 from gateway.output.redaction.escapes import (
@@ -28,13 +28,18 @@ class GeneralSearch:
     """Finds some secrets, and what some detectors look for."""
 
     def __init__(self, secrets: Sequence[SecretFinder], detectors: Sequence[Detector]) -> None:
+        self._given_detectors = tuple(detectors)
         self._secrets: list[_Finder] = [(secret, _MARK) for secret in secrets]
         self._detectors: list[_Finder] = [
             (each, _MARK if each.name == OWN_PATTERN else f"[redacted:{each.name}]".encode())
             for each in detectors
         ]
         self._own_patterns: list[_Finder] = [(each, _MARK) for each in detectors if each.name == OWN_PATTERN]
-        self._might_detect = any_of(tuple(detectors))
+
+    @functools.cached_property
+    def might_detect(self) -> Callable[[bytes], bool]:
+        """Whether any of the detectors could find something. It is slow to compile, and often not needed."""
+        return any_of(self._given_detectors)
 
     def finds(self, views: list[DecodedText], check_time: CheckTime) -> list[Edit]:
         if len(views) == 1:
@@ -57,9 +62,13 @@ class GeneralSearch:
                     finds.certain.append((*spaced.to_source(start, end), mark))
         return finds.all()
 
+    def may_find(self, views: list[DecodedText]) -> bool:
+        """False only if the detectors find nothing. It is quicker than `finds`, and ignores the secrets."""
+        return any(view.encoding is TERMINAL or self.might_detect(view.text) for view in views)
+
     def _worth_trying(self, detectors: list[_Finder], text: bytes) -> list[_Finder]:
         """Most texts hold nothing, and one search for all the detectors can tell."""
-        return detectors if len(detectors) < 2 or self._might_detect(text) else []
+        return detectors if len(detectors) < 2 or self.might_detect(text) else []
 
 
 def _finds(text: bytes, finders: list[_Finder], check_time: CheckTime) -> list[Edit]:

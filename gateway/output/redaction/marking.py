@@ -42,8 +42,8 @@ _SPELLINGS = {
 _validate = msgspec.json.Decoder(msgspec.Raw).decode
 
 
-def marked(text: bytes, finds: list[Edit], check_time: CheckTime) -> bytes:
-    """Finds that overlap share the mark of the one that starts first."""
+def marked(text: bytes, finds: list[Edit], check_time: CheckTime) -> tuple[bytes, int]:
+    """Also returns the number of marks. Finds that overlap share the mark of the one that starts first."""
     merged: list[Edit] = []
     for find in sorted(finds):
         if not merged or find[0] >= merged[-1][1]:
@@ -51,7 +51,8 @@ def marked(text: bytes, finds: list[Edit], check_time: CheckTime) -> bytes:
         elif find[1] > merged[-1][1]:
             start, _, mark = merged[-1]
             merged[-1] = (start, find[1], find[2] if find[0] == start else mark)
-    return _applied(text, _edits(text, merged, check_time))
+    edits = _edits(text, merged, check_time)
+    return _applied(text, edits), len(merged) if edits else 0
 
 
 def may_be_yaml(text: bytes) -> bool:

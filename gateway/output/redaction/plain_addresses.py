@@ -7,6 +7,7 @@ the same result.
 
 import re
 import string
+from itertools import repeat
 
 from gateway.output.redaction.detectors import CLUES, ESCAPE, IMAGE_ENDINGS
 from gateway.output.redaction.escapes import ESCAPED_LETTER, CheckTime, Edit
@@ -50,11 +51,8 @@ def plain_addresses(text: bytes, check_time: CheckTime) -> list[Edit]:
     return finds
 
 
-def with_plain_addresses_marked(text: bytes) -> bytes:
-    """It takes no care of JSON or YAML in the text. The same object if there are none."""
+def with_plain_addresses_marked(text: bytes) -> tuple[bytes, int]:
+    """Also returns their number. It takes no care of JSON or YAML in the text."""
     *before_domains, rest = _DOMAIN.split(text)
-    if not before_domains:
-        return text
-    kept = [piece.rstrip(_NAME_CHARACTERS) for piece in before_domains]
-    kept.append(rest)
-    return _MARK.join(kept)
+    before_names = map(bytes.rstrip, before_domains, repeat(_NAME_CHARACTERS))
+    return _MARK.join([*before_names, rest]), len(before_domains)

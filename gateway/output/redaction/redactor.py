@@ -11,9 +11,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from gateway.output.content import holds_base64, texts_of, with_note, with_parsed_structure
-from gateway.output.redaction.detectors import OWN_PATTERN, PRIVATE_KEY_CLUE, Detector
-from gateway.output.redaction.escapes import ESCAPED_LETTER, may_have_escapes
+from gateway.output.redaction.detectors import OWN_PATTERN, Detector
+from gateway.output.redaction.escapes import ESCAPED_LETTER, may_have_escapes, views_of
 from gateway.output.redaction.general_search import MARK as MARK
+from gateway.output.redaction.general_search import GeneralSearch
 from gateway.output.redaction.patterns import compiled_for_bytes
 from gateway.output.redaction.secret_finder import BESIDE
 from gateway.output.redaction.text_search import SecretSet, TextSearch
@@ -48,8 +49,7 @@ _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 # A call to RE2 costs more than all else for a short value, whose escapes are mostly quotes and line breaks.
 _SHORT_VALUE = 256
 _ESCAPED_CODE = re.compile(rb"[%&]|\\[uUxe0-2]|\xc2\x9b")
-_MARK_START = b"[redacted"
-_MARK_IN_URI = re.compile(rb'"uri":"(?:[^"\\\[]|\\.|\[(?!redacted))*+\[')
+_MARK_IN_URI = r'"uri":"(?:[^"\\]|\\.)*\[redacted'
 _LONG_TEXT = 1024
 _NUMBERS = (int, float, Decimal)
 _SMALL_NUMBER = 10**7
@@ -71,6 +71,9 @@ class Redactor:
         self.everything = TextSearch(self.secrets, detectors)
         self.all_but_own_patterns = TextSearch(self.secrets, built_in)
         self.secrets_only = TextSearch(self.secrets, ())
+        self.own_patterns_only = GeneralSearch((), [each for each in detectors if each.name == OWN_PATTERN])
+        self.needs_single_values = self.has_short_secrets or any(each.may_be_anchored for each in detectors)
+        """An operator's pattern may be anchored to a value's ends, and a short secret is known by its key."""
         self.clean_words = {
             word for word in _USUAL_WORDS if not self.secrets.show_in(word.encode(), has_escapes=False)
         }
@@ -125,7 +128,7 @@ class Redactor:
             return result, 0
         walk = _MessageWalk(self, result.get("structuredContent") if may_stay_encoded else None)
         redacted = walk.value(result, protocol=True)
-        return redacted, 0 if redacted is result else max(walk.marks, 1)
+        return redacted, walk.marks
 
     def tool_result(self, result: Json, output_schema: Schema | None) -> tuple[Json, int]:
         """Like `counted` with `may_stay_encoded`. It withholds data that no longer fits its schema."""
@@ -174,8 +177,7 @@ class _MessageWalk:
         self._clean_keys: set[str] = set()
         self._seen: dict[str | int, tuple[str, str, int]] = {}
         """Strings, each with its redacted form and its number of marks."""
-        # An operator's pattern may be anchored to a value's ends, and a short secret is known by its key.
-        self._may_search_whole = not (redactor.has_own_patterns or redactor.has_short_secrets)
+        self._may_search_whole = not redactor.needs_single_values
 
     def _check_time(self) -> None:
         if time.monotonic() > self._earliest_end:
@@ -187,6 +189,11 @@ class _MessageWalk:
     def value(self, value: Any, *, protocol: bool) -> Any:
         if type(value) is str:
             return self._string(value)
+        if protocol and type(value) is dict and len(value) == 2 and self._redactor.knows_text_blocks:
+            text = value.get("text")
+            if type(text) is str and value.get("type") == "text":
+                redacted = self._string(text)
+                return value if redacted is text else {**value, "text": redacted}
         self._check_time()
         if not self._redactor.detectors and self._redactor.is_plainly_clean(value):
             return value
@@ -219,19 +226,30 @@ class _MessageWalk:
     def _whole(self, data: Any) -> Any:
         """Searches a backend's own data as one JSON text, which is ten times quicker than value by value."""
         text = encode(data)
-        # The pattern of a private key could span two values.
-        if _may_hold_base64(text) or text.find(PRIVATE_KEY_CLUE) >= 0:
+        if _may_hold_base64(text) or (self._redactor.has_own_patterns and self._own_pattern_may_match(text)):
             return self._value_by_value(data)
-        redacted = self._redactor.everything.redacted(text, self._check_time)
-        if redacted is text:
+        redacted, marks = self._redactor.all_but_own_patterns.redacted(text, self._check_time)
+        if not marks:
             return data
-        # A key that held a mark already would replace one that has got the same mark.
-        if text.find(_MARK_START) >= 0 or (text.find(b'"uri":') >= 0 and _MARK_IN_URI.search(redacted)):
+        if (
+            # A key that held a mark already would replace one that has got the same mark.
+            text.find(b"[redacted") >= 0
+            or (text.find(b'"uri":') >= 0 and compiled_for_bytes(_MARK_IN_URI).search(redacted))
+            # The pattern of a private key could span two values.
+            or self._redactor.everything.shows_private_key(text)
+        ):
             return self._value_by_value(data)
-        self.marks += redacted.count(_MARK_START)
+        self.marks += marks
         if data is self._may_stay_encoded and type(data) is dict:
             return _split_object(redacted)
         return decode(redacted)
+
+    def _own_pattern_may_match(self, json: bytes) -> bool:
+        """A match here may span two values, so it shows only that they need a search one by one."""
+        views = views_of(json, self._check_time)
+        if any(view.text.find(b'\\"') >= 0 for view in views[1:]):
+            return True  # A backslash that ends a value would be decoded with the quote after it.
+        return self._redactor.own_patterns_only.may_find(views)
 
     def _value_by_value(self, data: Any) -> Any:
         """No part of it is tried as a whole, since that would take quadratic time."""
@@ -244,27 +262,24 @@ class _MessageWalk:
         """A number that holds a find becomes a string."""
         if -_SMALL_NUMBER <= number <= _SMALL_NUMBER and (protocol or not self._redactor.has_own_patterns):
             return number
-        written = str(number)
+        written = encode(number).decode()
         redacted = self.text(written, self._redactor.everything)
         return number if redacted is written else redacted[redacted.index("[") : redacted.index("]") + 1]
 
     def _object(self, value: Json, protocol: bool) -> Json:
-        if protocol and len(value) == 2 and self._redactor.knows_text_blocks:
-            text = value.get("text")
-            if type(text) is str and value.get("type") == "text":
-                redacted = self._string(text)
-                return value if redacted is text else value | {"text": redacted}
         copy: Json = {}
         changed = False
+        clean_keys = self._redactor.clean_words if protocol else self._clean_keys
         for key, item in value.items():
-            new_key, new_item = self._key(key, protocol), self._field(value, key, protocol)
+            new_key = key if key in clean_keys else self._key(key, protocol)
+            new_item = self._field(value, key, protocol)
             changed = changed or new_key is not key or new_item is not item
             # Two keys may have become the same mark.
             copy[f"{new_key} {len(copy)}" if new_key in copy else new_key] = new_item
         return copy if changed else value
 
     def _key(self, key: str, protocol: bool) -> str:
-        if key in self._clean_keys or (protocol and key in self._redactor.clean_words):
+        if key in self._clean_keys:
             return key
         detect = not (protocol and _PROTOCOL_KEY.fullmatch(key))
         redacted = self.text(key, self._redactor.everything if detect else self._redactor.secrets_only)
@@ -314,24 +329,19 @@ class _MessageWalk:
             data = binascii.a2b_base64(text[start:].replace("\n", "").replace("\r", ""), strict_mode=True)
         except ValueError:
             return self.text(text, self._redactor.everything)
-        redacted = data
+        redacted, marks = data, 0
         if not data.startswith(b"%PDF") and not _CONTROL_BYTE.search(data):
-            redacted = self._bytes(data, self._redactor.everything)
+            redacted, marks = self._redactor.everything.redacted(data, self._check_time)
         elif self._redactor.secrets.show_in(data, has_escapes=True):
             # Any large binary has what looks like an escaped letter, so that alone is no reason to search.
-            redacted = self._bytes(data, self._redactor.secrets_only)
-        if redacted is not data:
+            redacted, marks = self._redactor.secrets_only.redacted(data, self._check_time)
+        if marks:
+            self.marks += marks
             text = text[:start] + binascii.b2a_base64(redacted, newline=False).decode()
         return self.text(text, self._redactor.secrets_only)
 
     def text(self, text: str, search: TextSearch) -> str:
-        data = text.encode()
-        redacted = self._bytes(data, search)
-        return text if redacted is data else redacted.decode(errors="replace")
-
-    def _bytes(self, data: bytes, search: TextSearch) -> bytes:
         self._check_time()
-        redacted = search.redacted(data, self._check_time)
-        if redacted is not data:
-            self.marks += redacted.count(_MARK_START) - data.count(_MARK_START)
-        return redacted
+        redacted, marks = search.redacted(text.encode(), self._check_time)
+        self.marks += marks
+        return redacted.decode(errors="replace") if marks else text

@@ -17,6 +17,8 @@ from gateway.output.redaction.plain_addresses import (
 )
 from gateway.output.redaction.secret_finder import SecretFinder
 
+_SHORT_TEXT = 1024
+
 
 class SecretSet:
     """A set of secrets, with a quick test that rules out most texts."""
@@ -48,7 +50,9 @@ class TextSearch:
         self._has_own_patterns = OWN_PATTERN in names
         self._finds_private_keys = "private_key" in names
         self._finds_addresses = "email" in names
+        self._finds_long_values = self._finds_private_keys or bool(secrets.finders)
         self._finds_short_values = not names.isdisjoint(CLUES)
+        self._all_detectors = GeneralSearch((), detectors)
         short = [each for each in detectors if each.name in CLUES]
         self._in_excerpt = GeneralSearch((), short)
         self._in_excerpt_but_addresses = GeneralSearch((), [each for each in short if each.name != "email"])
@@ -62,39 +66,47 @@ class TextSearch:
         """Where this does not match, there are at most plain addresses, and marking them breaks no JSON."""
         return clue_finder(f"{self._clues}|{ADDRESS_NEEDS_CARE}" if self._finds_addresses else self._clues)
 
-    def redacted(self, text: bytes, check_time: CheckTime) -> bytes:
-        """The same object if nothing is found."""
+    def redacted(self, text: bytes, check_time: CheckTime) -> tuple[bytes, int]:
+        """Returns the text with its marks, and how many those are."""
         has_escapes = may_have_escapes(text)
-        has_addresses = self._finds_addresses and 0x40 in text  # An @.
-        searches_whole = self._has_own_patterns or self._shows_long_value(text, has_escapes)
-        finds = self._in_whole.finds(views_of(text, check_time), check_time) if searches_whole else []
+        searches_whole = self._finds_long_values and self._shows_long_value(text, has_escapes)
+        if self._has_own_patterns and not searches_whole:
+            # Data may then come value by value, and one search rules out most values.
+            if len(text) < _SHORT_TEXT and not has_escapes and not self._all_detectors.might_detect(text):
+                return text, 0
+            searches_whole = True
 
-        excerpt = None
-        needs_clues = self._finds_short_values or (has_escapes and not searches_whole)
-        if needs_clues and (first := self._first_look.search(text)):
+        first = excerpt = None
+        if self._finds_short_values or (has_escapes and not searches_whole):
+            first = self._first_look.search(text)
+        if first:
             excerpt = excerpt_around(clue_finder(self._clues), text, first.start(), check_time)
-        elif has_addresses and not finds and not may_be_yaml(text):
-            return with_plain_addresses_marked(text)
+        if excerpt and not searches_whole:  # Escaped letters may have hidden a secret or a key.
+            searches_whole = any(self._shows_long_value(view.text) for view in excerpt.views[1:])
 
+        finds: list[Edit] = []
+        if searches_whole:
+            views = excerpt.views if excerpt and excerpt.is_whole else views_of(text, check_time)
+            finds += self._in_whole.finds(views, check_time)
         if excerpt:
-            # Escaped letters may have hidden one.
-            if not searches_whole and any(self._shows_long_value(view.text) for view in excerpt.views[1:]):
-                finds += self._in_whole.finds(views_of(text, check_time), check_time)
             finds += self._short_values(text, excerpt, check_time)
-        elif has_addresses:
+        elif self._finds_addresses and 0x40 in text:  # An @.
+            if not (first or finds or may_be_yaml(text)):
+                return with_plain_addresses_marked(text)
             finds += plain_addresses(text, check_time)
-        return marked(text, finds, check_time) if finds else text
+        return marked(text, finds, check_time) if finds else (text, 0)
 
     def _short_values(self, text: bytes, excerpt: Excerpt, check_time: CheckTime) -> list[Edit]:
         if not self._finds_addresses:
             return excerpt.finds(self._in_excerpt, check_time)
         if are_all_plain(excerpt.views[0].text):
-            return excerpt.finds(self._in_excerpt_but_addresses, check_time) + plain_addresses(
-                text, check_time
-            )
-        return excerpt.finds(self._in_excerpt, check_time) + plain_addresses(excerpt.rest(), check_time)
+            search, plain = self._in_excerpt_but_addresses, text
+        else:
+            search, plain = self._in_excerpt, excerpt.rest()
+        return excerpt.finds(search, check_time) + plain_addresses(plain, check_time)
 
     def _shows_long_value(self, text: bytes, has_escapes: bool = True) -> bool:
-        if self._finds_private_keys and text.find(PRIVATE_KEY_CLUE) >= 0:
-            return True
-        return self._secrets.show_in(text, has_escapes=has_escapes)
+        return self._secrets.show_in(text, has_escapes=has_escapes) or self.shows_private_key(text)
+
+    def shows_private_key(self, text: bytes) -> bool:
+        return self._finds_private_keys and text.find(PRIVATE_KEY_CLUE) >= 0
