@@ -8,7 +8,10 @@ but only one or two at a time, and next to a character of their own kind. Those 
 import re
 from typing import Any
 
+import re2
+
 from gateway.protocol.budget import budget
+from gateway.protocol.messages import encode
 
 # Unicode's Default_Ignorable_Code_Point property, and the marks of interlinear annotations.
 _INVISIBLE = (
@@ -29,6 +32,8 @@ _NEEDED = "|".join(
     )
 )
 _ANY = re.compile(_INVISIBLE)
+_ANY_IN_UTF8 = re2.compile(_INVISIBLE.encode())
+"""Several times quicker over a long text."""
 # A run stays or goes as a whole, so what is left never joins into a new one.
 _HIDDEN_RUN = re.compile(f"(?={_INVISIBLE})(?<!{_INVISIBLE})(?!(?:{_NEEDED})(?!{_INVISIBLE})){_INVISIBLE}+")
 
@@ -65,15 +70,22 @@ def invisible_text_in(text: str) -> str | None:
 
 
 def visible_json(value: Any, is_data: bool = False) -> Any:
-    """Returns a copy in which each string has lost its hidden characters.
+    """Returns the value, or a copy in which each string has lost its hidden characters.
 
     Within data, such as `structuredContent`, keys lose them too. Elsewhere a member with such a key is left
     out, since it could otherwise turn into a field of the protocol that has not been checked.
     """
+    json = encode(value)
+    if json.isascii() or not _ANY_IN_UTF8.search(json):
+        return value
+    return _visible_copy(value, is_data)
+
+
+def _visible_copy(value: Any, is_data: bool) -> Any:
     if type(value) is str:
         return visible_text(value)
     if type(value) is list:
-        return [visible_json(item, is_data) for item in value]
+        return [_visible_copy(item, is_data) for item in value]
     if type(value) is not dict:
         return value
     budget.check()
@@ -81,5 +93,5 @@ def visible_json(value: Any, is_data: bool = False) -> Any:
     for key, item in value.items():
         visible = visible_text(key)
         if visible == key or (is_data and visible not in value):
-            members[visible] = visible_json(item, is_data or key in _DATA_KEYS)
+            members[visible] = _visible_copy(item, is_data or key in _DATA_KEYS)
     return members
