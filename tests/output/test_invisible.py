@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from gateway.output.invisible import visible_json, visible_text
+from gateway.output.invisible import is_invisible, visible_json, visible_text
 
 
 def in_tags(text):
@@ -66,3 +66,8 @@ def test_keys_of_data_are_cleaned_and_no_field_of_the_protocol_is_made():
         f"input{hidden}Requests": {},
     }
     assert visible_json(result) == {"structuredContent": {"id": ["7", 7], "name": "Ann"}}
+
+
+def test_json_loses_each_character_that_a_text_does():
+    hidden = [f"a{chr(code)}b" for code in range(0xE1000) if is_invisible(chr(code))]
+    assert [text for text in hidden if visible_json([text]) != [visible_text(text)]] == []

@@ -57,12 +57,11 @@ def checked_path(
     if len(path.encode(errors="replace")) > MAX_PATH_LENGTH or path.count("/") > MAX_PATH_DEPTH:
         raise ValueError("is too long a path")
     normal = path if _SIMPLE_PATH.fullmatch(path) else _unambiguous(path)
-    _check_within(normal, map(_normal_root, roots), exceptions)
-    rooted = [text for text in exceptions if text.startswith("/")]
-    # A path with no link in it has none in its root either.
-    if variants and ((real := _real(normal, variants)) != normal or rooted):
-        # An exception that is spelt from a root holds under that root's real name too.
-        _check_within(real, map(os.path.realpath, roots), [*exceptions, *map(os.path.realpath, rooted)])
+    root = _check_within(normal, map(_normal_root, roots), exceptions)
+    # With no link below its root, a path is within that root wherever the root itself leads.
+    may_trust_root = not exceptions and normal != root and ".." not in "".join(roots)
+    if variants and not (may_trust_root and _exists_with_no_link(normal, below=root)):
+        _check_real_path(normal, roots, exceptions, variants)
     return normal + "/" if path.endswith("/") and normal != "/" else normal
 
 
@@ -82,7 +81,18 @@ def _unambiguous(path: str) -> str:
     return normal
 
 
-def _check_within(path: str, roots: Iterable[str], exceptions: list[str]) -> None:
+def _check_real_path(
+    path: str, roots: list[str], exceptions: list[str], variants: UnicodeVariantFinder
+) -> None:
+    rooted = [text for text in exceptions if text.startswith("/")]
+    # A path with no link in it has none in its root either.
+    if (real := _real(path, variants)) != path or rooted:
+        # An exception that is spelt from a root holds under that root's real name too.
+        _check_within(real, map(os.path.realpath, roots), [*exceptions, *map(os.path.realpath, rooted)])
+
+
+def _check_within(path: str, roots: Iterable[str], exceptions: list[str]) -> str:
+    """Returns the first root that holds the path."""
     for root in roots:
         if f"{path}/".startswith(root.rstrip("/") + "/"):
             break
@@ -92,12 +102,13 @@ def _check_within(path: str, roots: Iterable[str], exceptions: list[str]) -> Non
         readings = {path.casefold() + "/", _normal(lenient_form(path)) + "/"}
         if any(path_matcher(lenient_form(text))(reading) for text in exceptions for reading in readings):
             raise ValueError("is a path that the policy excludes")
+    return root
 
 
-def _exists_with_no_link(path: str) -> bool:
+def _exists_with_no_link(path: str, below: str = "") -> bool:
     """True of most paths, and much quicker to find out than by resolving them."""
     try:
-        while path:
+        while len(path) > len(below):
             if stat.S_ISLNK(os.lstat(path).st_mode):
                 return False
             path = path.rpartition("/")[0]
