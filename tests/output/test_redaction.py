@@ -16,6 +16,7 @@ from gateway.output.redaction import redactor as redaction
 from gateway.output.redaction.detectors import Detector
 from gateway.output.redaction.given_secrets import secrets_of
 from gateway.output.redaction.redactor import MARK, redactor
+from gateway.protocol.budget import OverBudget, budget
 from gateway.protocol.errors import Failure
 from gateway.protocol.schemas import compile_schema
 
@@ -287,6 +288,7 @@ def test_structured_content_that_redaction_breaks_is_withheld(rule):
 
 def test_what_takes_too_long_to_redact_is_not_sent(monkeypatch):
     monkeypatch.setattr(redaction, "MAX_SECONDS", 0)
+    monkeypatch.setattr(redaction, "SECONDS_BETWEEN_CHECKS", 0)
     with pytest.raises(Failure, match="too much to redact"):
         detecting("email").json(["a@example.com"] * 10_000)
     assert detecting("email").text("a@example.com " * 10_000) == MARK
@@ -295,3 +297,10 @@ def test_what_takes_too_long_to_redact_is_not_sent(monkeypatch):
 def test_data_has_no_protocol_fields():
     value = {"type": "078-05-1120", "rows": [{"status": "078-05-1120"}]}
     assert detecting("ssn").data(value) == {"type": "[redacted:ssn]", "rows": [{"status": "[redacted:ssn]"}]}
+
+
+def test_a_long_text_is_not_scanned_on_the_event_loop():
+    text = "word " * 8000 + "a@example.com"
+    with pytest.raises(OverBudget), budget:
+        detecting("email").data(text)
+    assert detecting("email").data(text).endswith("word [redacted:email]")

@@ -28,6 +28,7 @@ T = TypeVar("T")
 MAX_SECONDS = 3.0
 """Processor time for one message. Each find costs microseconds, and a message may hold millions."""
 MAX_REDACTORS = 1024
+SECONDS_BETWEEN_CHECKS = 0.001
 
 _WITHHELD = (
     "The tool did run, but its structured result was withheld: once redacted, it does not fit its schema."
@@ -171,20 +172,24 @@ class _MessageWalk:
         """How many have been put in so far."""
         self._redactor = redactor
         self._may_stay_encoded = may_stay_encoded
-        self._deadline = time.thread_time() + MAX_SECONDS
-        # Until then, only the cheaper of the two clocks is read.
-        self._earliest_end = min(time.monotonic() + MAX_SECONDS, budget.counted_from)
+        # Reading processor time is a system call, so a quick walk never does.
+        self._next_check = time.monotonic() + SECONDS_BETWEEN_CHECKS
+        self._deadline = 0.0
         self._clean_keys: set[str] = set()
         self._seen: dict[str | int, tuple[str, str, int]] = {}
         """Strings, each with its redacted form and its number of marks."""
         self._may_search_whole = not redactor.needs_single_values
 
     def _check_time(self) -> None:
-        if time.monotonic() > self._earliest_end:
-            budget.check()
-            if time.thread_time() > self._deadline:
-                message = "The backend did answer, but with too much to redact. Ask for less."
-                raise Failure("redaction", message)
+        now = time.monotonic()
+        if now < self._next_check:
+            return
+        self._next_check = now + SECONDS_BETWEEN_CHECKS
+        budget.check()
+        spent = time.thread_time()
+        self._deadline = self._deadline or spent + MAX_SECONDS
+        if spent >= self._deadline:
+            raise Failure("redaction", "The backend did answer, but with too much to redact. Ask for less.")
 
     def value(self, value: Any, *, protocol: bool) -> Any:
         if type(value) is str:

@@ -16,8 +16,11 @@ from gateway.output.redaction.plain_addresses import (
     with_plain_addresses_marked,
 )
 from gateway.output.redaction.secret_finder import SecretFinder
+from gateway.protocol.budget import budget
 
 _SHORT_TEXT = 1024
+_LONGEST_SCAN_ON_LOOP = 32 * 2**10
+"""A scan for clues cannot be interrupted, and on text that was made to be slow it takes 0.6 ms a KiB."""
 
 
 class SecretSet:
@@ -76,10 +79,13 @@ class TextSearch:
                 return text, 0
             searches_whole = True
 
+        if self._finds_short_values and len(text) > _LONGEST_SCAN_ON_LOOP:
+            budget.use_up()
         first = excerpt = None
         if self._finds_short_values or (has_escapes and not searches_whole):
             first = self._first_look.search(text)
         if first:
+            check_time()
             excerpt = excerpt_around(clue_finder(self._clues), text, first.start(), check_time)
         if excerpt and not searches_whole:  # Escaped letters may have hidden a secret or a key.
             searches_whole = any(self._shows_long_value(view.text) for view in excerpt.views[1:])
