@@ -1,14 +1,16 @@
 """Revocations that an operator makes through a running gateway, as from the console."""
 
+from collections.abc import Awaitable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
 import msgspec
 
-from gateway.auth.tokens.revocations import Revocation
+from gateway.auth.tokens.replicated import NotTheTenants
+from gateway.auth.tokens.revocations import BY_TENANT, Revocation
 from gateway.ops.actions import Actions
 from gateway.ops.errors import OperationError
-from gateway.ops.operator import Operator
+from gateway.ops.operator import Operator, OutOfReach
 from gateway.ops.revoke import RecordedRevocation, Revoker, describe_revocation
 
 MAX_REVOCATIONS_OF_TENANT = 1000
@@ -34,16 +36,25 @@ class OperatorRevocations:
                 raise OperationError(
                     "Nothing was revoked: your tenant has too many revocations. Ask the gateway's operator."
                 )
-        return self._audited(operator, await self.revoker.revoke(entry))
+        return await self._audited(operator, self.revoker.revoke(entry))
 
     async def lift(self, operator: Operator, entry: Revocation) -> RecordedRevocation:
-        return self._audited(operator, await self.revoker.lift(_confined(operator, entry, lifted=True)))
+        return await self._audited(operator, self.revoker.lift(_confined(operator, entry, lifted=True)))
 
-    def _audited(self, operator: Operator, recorded: RecordedRevocation) -> RecordedRevocation:
+    async def _audited(self, operator: Operator, change: Awaitable[RecordedRevocation]) -> RecordedRevocation:
+        try:
+            recorded = await change
+        except NotTheTenants:
+            raise OutOfReach(
+                "An operator of all tenants has revoked this, so only they can change that."
+            ) from None
         self.actions.record(operator, "revoke", describe_revocation(recorded.entry), recorded.entry.tenant)
         return recorded
 
 
 def _confined(operator: Operator, entry: Revocation, lifted: bool) -> Revocation:
-    now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
-    return msgspec.structs.replace(entry, tenant=operator.confined(entry.tenant), since=now, lifted=lifted)
+    if operator.tenant is None:
+        since = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+    else:
+        since = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%S.%fZ}{BY_TENANT}"
+    return msgspec.structs.replace(entry, tenant=operator.confined(entry.tenant), since=since, lifted=lifted)

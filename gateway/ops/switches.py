@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import msgspec
 
-from gateway.auth.tokens.replicated import poll_forever
+from gateway.auth.tokens.replicated import NotTheTenants, poll_forever
 from gateway.base.tasks import supervise
 from gateway.cluster.questions import Replicas
 from gateway.cluster.store import StoreDown
@@ -148,12 +148,19 @@ class Switches:
 
     async def _record(self, operator: Operator, switch: Switch, warnings: list[str]) -> Switched:
         switch = msgspec.structs.replace(
-            switch, by=operator.display_name or operator.name, since=f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
+            switch,
+            by=operator.display_name or operator.name,
+            by_tenant=operator.tenant is not None,
+            since=f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}",
         )
         with suppress(StoreDown):  # This entry must come after any that another replica has just made.
             await self._exchange()
         try:
             self._stored.record(switch)
+        except NotTheTenants:
+            raise OutOfReach(
+                "An operator of all tenants has disabled it, so only they can change that."
+            ) from None
         except ConfigError as error:
             raise OperationError(f"The change could not be stored: {error}") from None
         action = "enable" if switch.lifted else "disable"

@@ -8,7 +8,7 @@ DISABLED = Decision(rule="disabled", why="an operator has switched it off; `mcp-
 
 
 class Switch(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Says that a backend, or one of its tools, is off. It is stored, so its fields never change."""
+    """Says that a backend, or one of its tools, is off. It is stored, so no field may be removed."""
 
     backend: str
     tool: str | None = None
@@ -16,10 +16,12 @@ class Switch(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tr
     tenant: str | None = None
     """None is every tenant."""
     by: str = ""
+    by_tenant: bool = False
+    """Whether `by` operates only this tenant. The tenant's operators cannot undo any other switch."""
     since: str = ""
     lifted: bool = False
     changed: int = 0
-    """Milliseconds since the epoch."""
+    """Orders the switches for one target. It is in milliseconds since the epoch, unless `by_tenant`."""
 
     @property
     def target(self) -> dict[str, str]:

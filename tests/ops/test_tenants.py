@@ -1,13 +1,14 @@
 """The operator of one tenant sees and changes nothing of another. The gateway runs in the test's process."""
 
 import asyncio
+import time
 from contextlib import closing
 
 import pytest
 
 from gateway.app.assembly import Gateway
 from gateway.auth.tokens.people import People
-from gateway.auth.tokens.revocations import Revocation
+from gateway.auth.tokens.revocations import BY_TENANT, Revocation, Revocations
 from gateway.base.principal import Principal
 from gateway.cluster.memory import MemoryStore
 from gateway.config.history import HistorySettings
@@ -111,6 +112,45 @@ async def test_an_operator_of_one_tenant_is_confined_to_it(tmp_path, monkeypatch
         await ops.switches.disable(own, reports.SwitchRequest(name="crm"))
         assert gateway.config.disabled.covers("crm", None, "acme")
         assert not gateway.config.disabled.covers("crm", None, "rival")
+        await ops.switches.enable(own, reports.SwitchRequest(name="crm"))
+        await ops.revocations.lift(own, Revocation(token_id="first"))
+
+        # What an operator of all tenants has done to their tenant, they can neither undo nor take over.
+        switch, ann = reports.SwitchRequest(name="crm", tenant="acme"), Revocation(tenant="acme", user="ann")
+        for operator in (own, root):
+            await ops.switches.disable(operator, switch)
+            await ops.revocations.revoke(operator, ann)
+        for overruling in (
+            ops.switches.disable(own, switch),
+            ops.switches.enable(own, switch),
+            ops.revocations.revoke(own, ann),
+            ops.revocations.lift(own, ann),
+        ):
+            with pytest.raises(OutOfReach, match="operator of all tenants"):
+                await overruling
+        assert gateway.config.disabled.covers("crm", None, "acme")
+        assert [each.user for each in await ops.revocations.in_force(own)] == ["ann"]
+        assert b"rival" not in await all_seen_by(own)
+        await ops.revocations.lift(root, ann)
+        await ops.revocations.revoke(own, ann)
+        before = time.time()
+        await ops.revocations.lift(own, ann)
+        assert (
+            before <= ops.revocations.revoker.revocations.table.shut_out_until("acme", "ann") <= time.time()
+        )
         await gateway.close(0)
     for task in asyncio.all_tasks() - tasks:
         task.cancel()
+
+
+def test_a_tenants_later_undo_does_not_overrule_a_revocation_that_it_had_not_yet_seen(tmp_path):
+    here, there = (Revocations(tmp_path / name, MemoryStore()) for name in ("here", "there"))
+    there.record(Revocation(tenant="acme", user="ann"))
+    for lifted in (False, True):
+        here.record(
+            Revocation(tenant="acme", user="ann", since=f"2026-01-01T00:00:00Z{BY_TENANT}", lifted=lifted)
+        )
+    assert not here.table.covers_user("acme", "ann")
+    (tmp_path / "there/revocations.json").replace(tmp_path / "here/revocations.json")
+    here.read_file()
+    assert here.table.covers_user("acme", "ann")

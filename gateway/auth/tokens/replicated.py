@@ -2,6 +2,10 @@
 
 Each data folder has two copies, and Redis has one. Of two entries for one target the later counts, and an
 undo is an entry too. So copies can be merged in any order, and an old or missing one does no harm.
+
+An entry by the operator of one tenant must never overrule one by an operator of all tenants, even one that is
+still on its way from another replica. So it is not dated by the clock. It counts as made a millisecond after
+the entry that it replaces.
 """
 
 import asyncio
@@ -39,8 +43,15 @@ class ReplicatedEntry(Protocol):
     @property
     def changed(self) -> int: ...
 
+    @property
+    def by_tenant(self) -> bool: ...
+
 
 E = TypeVar("E", bound=ReplicatedEntry)
+
+
+class NotTheTenants(Exception):
+    """The operator of one tenant has tried to replace what an operator of all tenants has put in force."""
 
 
 class StoredCopy(Versioned, frozen=True, kw_only=True):
@@ -156,12 +167,19 @@ class ReplicatedList(Generic[E]):
         self.follow_file()
 
     def record(self, entry: E) -> None:
-        """Adds an entry to the file. It overrules earlier ones for its target, even if this clock is slow."""
+        """Adds an entry to the file. It overrules earlier ones for its target, even if this clock is slow.
+
+        Raises NotTheTenants.
+        """
 
         def change(own: StoredCopy) -> StoredCopy:
             known = _merged(own.entries, self.entries)
-            earlier = [other.changed + 1 for other in known if other.target == entry.target]
-            changed = max([int(time.time() * 1000), *earlier])
+            earlier = next((other for other in known if other.target == entry.target), None)
+            changed = earlier.changed + 1 if earlier else 0
+            if not entry.by_tenant:
+                changed = max(changed, int(time.time() * 1000))
+            elif earlier and not earlier.lifted and not earlier.by_tenant:
+                raise NotTheTenants
             stamped = msgspec.structs.replace(entry, changed=changed)  # type: ignore[type-var]
             return msgspec.structs.replace(own, entries=_merged(known, [stamped]))
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from datetime import datetime
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,9 @@ from gateway.auth.tokens.replicated import ReplicatedList, StoredCopy
 from gateway.base.principal import Principal
 from gateway.cluster.events import RevocationsChanged
 from gateway.cluster.store import Store
+
+BY_TENANT = " by the tenant"
+"""Ends `since` in an entry that a tenant's own operator made. Replicas of 0.1.0 would refuse a new field."""
 
 _FIELDS = ("tenant", "user", "client", "token_id")
 _target_of = attrgetter(*_FIELDS)
@@ -27,7 +31,7 @@ class Revocation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
     since: str = ""
     lifted: bool = False
     changed: int = 0
-    """Milliseconds since the epoch."""
+    """Orders the entries for one target. It is in milliseconds since the epoch, unless `by_tenant`."""
 
     def __post_init__(self) -> None:
         if not self.target:
@@ -36,10 +40,23 @@ class Revocation(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, 
             raise ValueError("a name cannot be empty")
         if self.user and not self.tenant:
             raise ValueError("a user belongs to a tenant: name that too")
+        if self.by_tenant:
+            datetime.fromisoformat(self.since.removesuffix(BY_TENANT))  # Raises ValueError if it is damaged.
 
     @property
     def target(self) -> dict[str, str]:
         return {name: value for name in _FIELDS if (value := getattr(self, name)) is not None}
+
+    @property
+    def by_tenant(self) -> bool:
+        return self.since.endswith(BY_TENANT)
+
+    @property
+    def time(self) -> float:
+        """When it was made, in seconds since the epoch."""
+        if self.by_tenant:
+            return datetime.fromisoformat(self.since.removesuffix(BY_TENANT)).timestamp()
+        return self.changed / 1000
 
 
 class RevocationTable:
@@ -49,7 +66,7 @@ class RevocationTable:
         self.entries = entries
         self.in_force = [entry for entry in entries if not entry.lifted]
         self._revoked_until = {
-            _target_of(entry): entry.changed / 1000 if entry.lifted else math.inf for entry in entries
+            _target_of(entry): entry.time if entry.lifted else math.inf for entry in entries
         }
         shapes: dict[tuple[str, ...], set[Any]] = {}
         for entry in self.in_force:
