@@ -15,7 +15,7 @@ MAX_SERVERS = 1024
 
 
 class RedisServers:
-    """Reserves the master that Sentinel names, the nodes of a cluster, and the master's replicas."""
+    """Reserves the master that Sentinel names, the nodes of a cluster, the replicas and the sentinels."""
 
     def __init__(self, store: SharedStore) -> None:
         self._store = store
@@ -29,14 +29,14 @@ class RedisServers:
 
     async def _keep_asking(self) -> None:
         while True:
-            replicas = []
+            others = []
             with suppress(StoreDown):
-                replicas = await self._store.server_replicas()
-            self._reserve(replicas)
+                others = await self._store.other_servers()
+            self._reserve(others)
             await asyncio.sleep(REPEAT_SECONDS)
 
-    def _reserve(self, replicas: list[Address]) -> None:
-        for address in (*replicas, *self._store.addresses()):
+    def _reserve(self, others: list[Address]) -> None:
+        for address in (*others, *self._store.addresses()):
             self._seen.put(address, True, REMEMBERED_SECONDS)
         servers = [Service(each.host, each.port, "the gateway's Redis") for each, _ in self._seen.items()]
         RESERVED.replace("redis", servers)

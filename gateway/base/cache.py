@@ -31,6 +31,11 @@ class Cache(Generic[K, V]):
             entries.popitem(last=False)
         entries[key] = (now + seconds, value)
 
+    def has_room(self) -> bool:
+        """Whether a new key can be put without evicting an entry that has not expired."""
+        entries = self._entries
+        return len(entries) < self._capacity or next(iter(entries.values()))[0] <= time.monotonic()
+
     def items(self) -> list[tuple[K, V]]:
         now = time.monotonic()
         return [(key, value) for key, (expiry, value) in self._entries.items() if expiry > now]

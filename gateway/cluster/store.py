@@ -126,14 +126,20 @@ class SharedStore(Store, Protocol):
     def addresses(self) -> list[Address]:
         """Where its servers listen. A change is followed by `ContactLost`."""
 
-    async def server_replicas(self) -> list[Address]:
-        """Asks its server where the servers that copy it listen. Raises StoreDown."""
+    async def other_servers(self) -> list[Address]:
+        """Asks where the servers that copy or watch its own server listen. Raises StoreDown."""
 
     def send(self, message: Message, replica: str = "", max_backlog: int = MAX_UNSENT) -> bool:
         """Sends to one replica, or with no name to all others.
 
         If it returns True, the message arrives in order or `ContactLost` follows. It returns False while
         the store is down, or more than `max_backlog` bytes are waiting.
+        """
+
+    async def use_once(self, namespace: str, key: str, seconds: float, capacity: int) -> bool:
+        """Returns True unless the key was used in the last `seconds`, or `capacity` others were.
+
+        Unlike a value or a rate, the record of that is never evicted. Raises StoreDown.
         """
 
     async def claim(self, lease: str) -> str:

@@ -4,11 +4,13 @@ import shutil
 
 import pytest
 import yaml
+from redis import Redis
 
 from gateway.config.settings import load_settings
 from gateway.ops.api.signing import sign
 from tests.ops.helpers import history, report, run
 from tests.support.calls import pid_of
+from tests.support.redis import PASSWORD
 from tests.support.waiting import eventually
 
 
@@ -67,6 +69,11 @@ async def test_an_outage_of_redis_does_not_let_a_signed_request_serve_again(star
 
     before = sign(secret, "POST", "/api/ps", b"{}", "olga")
     assert await post(first, before) == 200
+    with Redis(port=cluster.redis.port, password=PASSWORD) as redis:
+        # This is what a full Redis may do under a `volatile-*` policy.
+        for key in redis.scan_iter():
+            if redis.pttl(key) > 0:
+                redis.delete(key)
     assert await post(second, before) == 401
     cluster.redis.freeze()
     await cluster.reaches("mcp_gateway_redis_up", 0)

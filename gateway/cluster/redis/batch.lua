@@ -174,6 +174,14 @@ function steps.delete(namespace, name)
   return redis.call("DEL", value_key(namespace, name))
 end
 
+-- The set has no expiry, so it is never evicted. Each use clears out the names whose time is over.
+function steps.use_once(namespace, name, seconds, capacity)
+  local key = prefix .. "used:" .. namespace
+  redis.call("ZREMRANGEBYSCORE", key, "-inf", now)
+  if redis.call("ZCARD", key) >= capacity then return false end
+  return redis.call("ZADD", key, "NX", now + seconds * 1000, name) == 1
+end
+
 function steps.read(name, field, known)
   local value = redis.call("HGET", table_key(name), field)
   return value and redis.sha1hex(value) == known or value

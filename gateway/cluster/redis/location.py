@@ -9,6 +9,7 @@ import ipaddress
 import re
 from collections import deque
 from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -50,7 +51,28 @@ class Location:
         urls = [urlsplit(node.url) for node in self._nodes if not node.sentinels]
         return [Address(url.hostname or "", url.port or 6379) for url in urls]
 
-    async def replicas(self) -> list[Address]:
+    async def other_servers(self) -> list[Address]:
+        """Returns the servers that copy ours, and those that any sentinel knows of."""
+        watching = getattr(self.client.connection_pool, "sentinel_manager", None)
+        sentinels = watching.sentinels if watching else []
+        reports = await asyncio.gather(self._replicas(), *map(self._known_to, sentinels))
+        return [address for report in reports for address in report]
+
+    async def _known_to(self, sentinel: Any) -> list[Address]:
+        """Returns the other sentinels, and the replicas, including those that are now cut off."""
+        master = self.client.connection_pool.service_name  # type: ignore[attr-defined]
+        servers = []
+        try:
+            servers += await sentinel.sentinel_sentinels(master)
+            servers += await sentinel.sentinel_slaves(master)
+        except (RedisError, OSError):
+            return []  # The gateway needs only one of its sentinels to be up.
+        own_host = sentinel.connection_pool.connection_kwargs["host"]
+        return [
+            Address(own_host if is_loopback(each["ip"]) else each["ip"], each["port"]) for each in servers
+        ]
+
+    async def _replicas(self) -> list[Address]:
         """Returns the servers that copy ours. A proxy in front of Redis may name none."""
         try:
             report = await self.client.info("replication")

@@ -116,10 +116,10 @@ class RedisStore:
     def addresses(self) -> list[Address]:
         return self._location.addresses
 
-    async def server_replicas(self) -> list[Address]:
+    async def other_servers(self) -> list[Address]:
         if not self.up:
             raise StoreDown
-        return await self._with_timeout(self._location.replicas(), extra_seconds=2)
+        return await self._with_timeout(self._location.other_servers(), extra_seconds=2)
 
     async def start(self) -> None:
         await self._recover()
@@ -175,6 +175,9 @@ class RedisStore:
 
     async def delete(self, namespace: str, key: str) -> bool:
         return bool(await self._run_step("delete", namespace, key))
+
+    async def use_once(self, namespace: str, key: str, seconds: float, capacity: int) -> bool:
+        return bool(await self._run_step("use_once", namespace, key, seconds, capacity))
 
     def table(self, name: str) -> RedisTable:
         self._table_names.add(name)

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import msgspec
@@ -10,9 +11,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from gateway.base.cache import Cache
-from gateway.cluster.store import LimitSet, SharedStore, Store
+from gateway.cluster.store import SharedStore, Store, StoreDown
 from gateway.config.reader import ConfigError
-from gateway.config.units import Rate
 from gateway.ops.api.operations import Handlers
 from gateway.ops.api.signing import MAX_AGE_SECONDS, SCHEME, BadSignature, verify
 from gateway.ops.errors import OperationError
@@ -28,9 +28,8 @@ log = logging.getLogger(__name__)
 
 MAX_BODY_SIZE = 2**20
 MAX_NONCES = 100_000
-
-_ONCE = Rate(1, 3 * MAX_AGE_SECONDS)
-"""A nonce is a rate limit of one, which all replicas share, for longer than its request is valid."""
+NONCE_SECONDS = 3 * MAX_AGE_SECONDS
+"""Longer than a request is valid, whichever way its clock is wrong."""
 
 
 class AdminApi:
@@ -78,11 +77,20 @@ class AdminApi:
         up_since = self._store.up_since if isinstance(self._store, SharedStore) else 0
         if up_since and time.time() - signed.time > time.monotonic() - up_since:
             raise BadSignature("The request was signed before Redis came back. Run the command again.")
-        was_seen = self._seen.get(signed.nonce)
-        self._seen.put(signed.nonce, True, _ONCE.seconds)
-        if was_seen or await self._store.acquire(LimitSet([(f"admin_nonce/{signed.nonce}", _ONCE)])):
-            raise BadSignature("The request has been sent before.")
+        await self._use_nonce(signed.nonce)
         return signed.operator
+
+    async def _use_nonce(self, nonce: str) -> None:
+        """Refuses a request for which there is no room, since a forgotten nonce could be used again."""
+        if self._seen.get(nonce):
+            raise BadSignature("The request has been sent before.")
+        if not self._seen.has_room():
+            raise BadSignature("The admin API has had too many requests. Try again in a few minutes.")
+        self._seen.put(nonce, True, NONCE_SECONDS)
+        if isinstance(self._store, SharedStore):
+            with suppress(StoreDown):  # Operators need their commands most while Redis is down.
+                if not await self._store.use_once("admin-nonces", nonce, NONCE_SECONDS, MAX_NONCES):
+                    raise BadSignature("The request has been sent before, or the replicas have had too many.")
 
     async def _run(self, operator: Operator, name: str, body: bytes, record: Record) -> Response:
         if name not in self._handlers:
