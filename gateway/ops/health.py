@@ -1,8 +1,8 @@
 """Probes the backends, and says which of them this replica finds well.
 
 A probe goes to an instance that is already running. If none is, the gateway connects to an HTTP backend, or
-starts one spare child unless the last one ended well. It starts nothing for a backend that must be told a
-tenant or a user, and never keeps an instance from ending when idle.
+starts one spare child unless the last one ended well and its files are unchanged. It starts nothing for a
+backend that must be told a tenant or a user, and never keeps an instance from ending when idle.
 """
 
 import asyncio
@@ -25,6 +25,7 @@ from gateway.ops.subjects import is_in_use
 from gateway.policy.live_config import LiveConfig
 from gateway.protocol.errors import Failure, RpcError
 from gateway.sandbox.denials import DENIALS, Denial
+from gateway.sandbox.launch_files import last_change
 from gateway.telemetry.auditor import AuditEntry
 from gateway.telemetry.failures import CREDENTIAL_OUTCOMES, BackendError, CallFailures
 from gateway.telemetry.metrics import BACKEND_UP
@@ -51,6 +52,10 @@ class _Probes:
         self.backend = backend
         self.answered = 0.0
         self.error: BackendError | None = None
+        self.missing_file: BackendError | None = None
+        """Set for as long as no new child could start."""
+        self.files_changed = 0.0
+        """When the backend's program or script was last changed."""
         self.running: asyncio.Task[None] | None = None
 
 
@@ -103,6 +108,8 @@ class Health:
 
     async def _probe(self, probes: _Probes, is_requested: bool) -> None:
         backend, pool = probes.backend, probes.backend.pool
+        if backend.settings.command:
+            await self._look_at_files(probes)
         started = [each for each in pool.instances() if each.adapter and not each.adapter.connection.failure]
         instance = min(started, key=lambda each: (bool(each.key.user), each.activity), default=None)
         try:
@@ -121,12 +128,24 @@ class Health:
         if self._probes.get(backend.name) is probes:
             _report(backend.name, self._state(probes))
 
+    async def _look_at_files(self, probes: _Probes) -> None:
+        settings, name = self._config.settings, probes.backend.name
+        if name not in settings.backends:
+            return  # A reload has just removed it.
+        try:
+            probes.files_changed = await asyncio.to_thread(last_change, settings, name)
+            probes.missing_file = None
+        except OSError as error:
+            probes.missing_file = BackendError(f"no new child can start: {error}", time.time(), "")
+
     def _may_start(self, probes: _Probes, is_requested: bool) -> bool:
-        """A child that ended well is started again only for an operator, or `idle` would free no memory."""
+        """A child that ended well is started again only for a reason, or `idle` would free no memory."""
         backend = probes.backend
         if not backend.pool.lists_alike_for_all:
             return False
         if backend.settings.url or self._state(probes) in ("failing", "unknown"):
+            return True
+        if backend.pool.last_start and backend.pool.last_start.time < probes.files_changed <= time.time():
             return True
         return is_requested and self._last_answer(probes) < time.time() - STALE_SECONDS
 
@@ -188,6 +207,8 @@ class Health:
 
     def _last_silence(self, probes: _Probes) -> BackendError | None:
         """Returns the latest failure of a probe or an instance."""
+        if probes.missing_file:
+            return probes.missing_file
         errors = filter(None, (probes.error, probes.backend.pool.last_failure))
         counted = (error for error in errors if self._counts(probes.backend, error))
         return max(counted, key=lambda error: error.time, default=None)
@@ -195,6 +216,8 @@ class Health:
     def _state(self, probes: _Probes) -> HealthState:
         name, recent = probes.backend.name, time.time() - FORGET_SECONDS
         silence, answered = self._last_silence(probes), self._last_answer(probes)
+        if probes.missing_file:
+            return "failing"
         if silence and silence.time > answered:
             return "failing" if silence.time > recent else "unknown"
         error = self._failures.latest.get(name)

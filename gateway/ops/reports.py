@@ -31,7 +31,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     """The base of results."""
 
     warnings: list[str] = []
-    """Sentences that say where the result may be incomplete, as when a replica has not answered."""
+    """Sentences that say where the result may be incomplete or misleading, as when a replica is silent."""
 
 
 class StatusRequest(OperationRequest, frozen=True, kw_only=True):

@@ -14,9 +14,10 @@ from gateway.ops.health import Health
 from gateway.ops.loaded_files import CONFIG, LoadedFiles, differing
 from gateway.ops.operator import Operator
 from gateway.ops.reports import BackendStatus, HealthState, ReplicaStatus, Status, StatusRequest
-from gateway.ops.subjects import is_offered_to, subject_of, visible_backends
+from gateway.ops.subjects import is_in_use, is_offered_to, subject_of, visible_backends
 from gateway.policy.disabled import Switch
 from gateway.policy.live_config import LiveConfig
+from gateway.policy.review import known_tenants
 
 PROBE_SECONDS = 2
 
@@ -67,12 +68,29 @@ class StatusReader:
             expected = answers[0].replica.files if request.files is None else request.files
             replicas = [self._compared(answer.replica, expected) for answer in answers]
         switches = self._switches_shown_to(tenant)
+        warnings = [*warnings, *self._unusable_backends(tenant)]
         well = (
             not warnings
             and all(backend.state not in ("failing", "erroring") for backend in backends)
             and all(each.ready and not each.problems and not each.differing_files for each in replicas)
         )
         return Status(well=well, replicas=replicas, backends=backends, disabled=switches, warnings=warnings)
+
+    def _unusable_backends(self, tenant: str | None) -> list[str]:
+        """Returns warnings. A backend can answer every probe, while its policy lets no real caller use it."""
+        settings, policies = self._config.settings, self._config.policies
+        offered = [name for name in settings.backends if is_in_use(policies, name, tenant)]
+        if settings.backends and not offered:
+            whom = "anyone" if tenant is None else "your tenant"
+            return [f"No policy allows anything to {whom}, so every call is refused."]
+        tenants = known_tenants(settings)
+        if tenant is not None or tenants is None:
+            return []
+        return [
+            f"The policy of {name} allows nothing to any tenant that an issuer has. Run `mcp-gateway check`."
+            for name in offered
+            if not any(is_in_use(policies, name, each) for each in tenants)
+        ]
 
     def _switches_shown_to(self, tenant: str | None) -> list[Switch]:
         switches = self._config.disabled.switches if self._config.disabled else []
@@ -82,7 +100,7 @@ class StatusReader:
         visible, shown = visible_backends(settings, policies, tenant), []
         for switch in switches:
             if switch.tenant == tenant:
-                shown.append(switch)
+                shown.append(switch if switch.by_tenant else msgspec.structs.replace(switch, by=""))
             elif switch.tenant is None and switch.backend in visible:
                 tool = switch.tool and subject_of(settings, policies, switch.backend, "tools", switch.tool)
                 if not tool or is_offered_to(tool.entry, tenant):
