@@ -27,6 +27,7 @@ from gateway.ops.presence import announce_running
 from gateway.policy.live_config import LiveConfig
 from gateway.policy.policies import Policies
 from gateway.sandbox.host_support import confinement_warning
+from gateway.sandbox.network.reserved import RESERVED
 from gateway.telemetry.audit import AuditLog
 from gateway.telemetry.history.writing import HistoryWriter
 from gateway.telemetry.journal import FILE_SIZE
@@ -119,6 +120,7 @@ async def _serve(
     TASKS.set_function(lambda: len(asyncio.all_tasks()))
     if warning := confinement_warning(settings):
         log.warning("%s", warning)
+    supervise("reserved_addresses", RESERVED.keep_looking_up)
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGTERM, stop)
     loop.add_signal_handler(signal.SIGINT, stop)

@@ -39,7 +39,9 @@ class BackendRegistry:
         kept = {
             name: backend
             for name, backend in self.backends.items()
-            if name in settings.backends and backend.pool.keeps_instances_under(settings.backends[name])
+            if name in settings.backends
+            and backend.pool.keeps_instances_under(settings.backends[name])
+            and not backend.pool.transports.must_confine_more_under(settings)
         }
         backends = {name: kept.get(name) or self._new_backend(name, settings) for name in settings.backends}
         for backend in kept.values():

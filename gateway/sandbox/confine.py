@@ -16,7 +16,7 @@ import struct
 # From linux/landlock.h.
 EXECUTE, WRITE_FILE, READ_FILE, READ_DIR, MAKE_CHAR, MAKE_BLOCK = (1 << bit for bit in (0, 1, 2, 3, 6, 11))
 TRUNCATE, IOCTL_DEV, RESOLVE_UNIX = 1 << 14, 1 << 15, 1 << 16
-CONNECT_TCP, SEND_UDP = 1 << 1, 1 << 3
+BIND_AND_CONNECT_TCP, SEND_UDP = 0b11, 1 << 3
 ABSTRACT_SOCKETS_AND_SIGNALS = 0b11
 CREATE_RULESET, ADD_RULE, RESTRICT_SELF = 444, 445, 446
 PATH_RULE = 1
@@ -54,8 +54,9 @@ def landlock_version() -> int:
 
 def restrict_files(version: int, rules: list[tuple[bytes, int]]) -> None:
     files = (1 << max(count for since, count in FILE_RIGHTS_BY_VERSION.items() if since <= version)) - 1
-    # The supervisor makes every connection, so Landlock can refuse them all, as a second line of defence.
-    network = (CONNECT_TCP if version >= TCP_VERSION else 0) | (SEND_UDP if version >= UDP_VERSION else 0)
+    # The supervisor binds and connects every socket, so Landlock can refuse all that the child tries itself.
+    network = BIND_AND_CONNECT_TCP if version >= TCP_VERSION else 0
+    network |= SEND_UDP if version >= UDP_VERSION else 0
     scopes = ABSTRACT_SOCKETS_AND_SIGNALS if version >= SCOPES_VERSION else 0
     ruleset = call("syscall", CREATE_RULESET, struct.pack("QQQ", files, network, scopes), 24, 0)
     for path, rights in rules:

@@ -56,10 +56,6 @@ def confinement_warning(settings: Settings) -> str | None:
     problems = []
     if confined and (refusal := refusal_to_start()):
         problems += [f"backend {name} will not be started, as {refusal}" for name in confined]
-    elif confined and confine.landlock_version() < confine.SCOPES_VERSION:
-        problems.append(
-            "on this host, child processes can send signals to the gateway (Linux 6.12 stops that)"
-        )
     if containers:
         problems.append(
             f"only the container engine confines {', '.join(containers)}; `sandbox` has no effect"

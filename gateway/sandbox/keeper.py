@@ -20,7 +20,7 @@ from gateway.sandbox import confine
 from gateway.sandbox.file_rules import FileRules
 from gateway.sandbox.limits import hard_memory_limit
 from gateway.sandbox.network.rules import NetworkRules
-from gateway.sandbox.seccomp import call_filter
+from gateway.sandbox.seccomp import SHARED_MEMORY, call_filter
 from gateway.sandbox.syscalls import NUMBERS
 
 _HERE = Path(__file__).parent
@@ -131,6 +131,7 @@ def _encode_plan(plan: Plan, mailbox: int) -> bytes:
             plan.confinement.udp_descriptors,
             folder_opens=bool(files.listable),
             all_opens=files.hides_processes,
+            shares_memory=files.may_write(SHARED_MEMORY),
         )
         seccomp = (NUMBERS["seccomp"], code)
     return marshal.dumps(

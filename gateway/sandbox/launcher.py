@@ -17,8 +17,9 @@ from gateway.sandbox.host_support import refusal_to_start
 from gateway.sandbox.keeper import Plan
 from gateway.sandbox.locks import FolderLock
 from gateway.sandbox.network.reserved import RESERVED
+from gateway.sandbox.network.served import ServedCallers
 from gateway.sandbox.packages.fetching import Package, PackageSource
-from gateway.sandbox.plans import Draft, is_confined
+from gateway.sandbox.plans import Draft, could_read_secret_arguments, is_confined
 from gateway.sandbox.process import Child, launch
 
 
@@ -32,6 +33,12 @@ class Launcher:
         self._source = PackageSource.of(name, settings, self.backend)
         self._fetches: SingleFlight[Package] = SingleFlight()
         RESERVED.configure(settings)
+
+    def must_hide_more_under(self, settings: Settings) -> bool:
+        """Whether that config puts a secret on a command line that this launcher's children can read."""
+        if not is_confined(self.backend) or could_read_secret_arguments(self._name, self._settings):
+            return False
+        return could_read_secret_arguments(self._name, settings)
 
     def lock_of(self, caller: Principal) -> FolderLock | None:
         """None if the backend has no `{data}`."""
@@ -60,7 +67,9 @@ class Launcher:
             if is_confined(backend) and (refusal := refusal_to_start()):
                 raise OSError(refusal)
             package = await self._fetches.run(None, self._source.get) if self._source else None
-            make_plan = partial(self._plan, backend, caller, scratch, package, user_secrets)
+            served = ServedCallers(is_shared=backend.isolation == "shared")
+            served.add(caller)
+            make_plan = partial(self._plan, backend, caller, served, scratch, package, user_secrets)
             lock = None if scratch else self.lock_of(caller)
             held = await lock.acquire() if lock else None
             return await launch(make_plan, on_stdout, on_stderr, on_exit, held, redact)
@@ -75,6 +84,7 @@ class Launcher:
         self,
         backend: BackendSettings,
         caller: Principal,
+        served: ServedCallers,
         scratch: bool,
         package: Package | None,
         user_secrets: Mapping[str, str],
@@ -104,4 +114,4 @@ class Launcher:
             draft.grant_command(argv[0])
             if arguments.runs_java:
                 draft.point_java_at_own_folders()
-            return draft.plan(draft.avoid_dotenv(argv), sandbox_of(backend))
+            return draft.plan(draft.avoid_dotenv(argv), sandbox_of(backend), served)

@@ -17,6 +17,7 @@ from gateway.sandbox.arguments import Arguments, Named
 from gateway.sandbox.confine import READ, WRITE
 from gateway.sandbox.keeper import Confinement, Plan
 from gateway.sandbox.network.rules import NetworkRules
+from gateway.sandbox.network.served import ServedCallers
 from gateway.sandbox.network.urls import named_in_urls
 from gateway.sandbox.paths import real
 from gateway.sandbox.programs import Programs, user_base
@@ -42,7 +43,7 @@ class Draft:
         self._confined = is_confined(backend)
         self.cwd = backend.cwd or settings.file.parent
         self.access = Access(
-            ProtectedPaths(settings), hides_processes=_could_read_secret_arguments(name, settings)
+            ProtectedPaths(settings), hides_processes=could_read_secret_arguments(name, settings)
         )
         self.env = {"PATH": os.defpath, **inherited(_INHERITED)}
         self.programs = Programs(self.access, self.env)
@@ -130,10 +131,10 @@ class Draft:
         self.env.setdefault("PYTHON_DOTENV_DISABLED", "1")
         return [str(folder / word) if re.match(r"\.\.?(/|$)", word) else word for word in argv]
 
-    def plan(self, argv: list[str], sandbox: SandboxSettings) -> Plan:
+    def plan(self, argv: list[str], sandbox: SandboxSettings, served: ServedCallers | None = None) -> Plan:
         confinement = None
         if self._confined:
-            network = NetworkRules(sandbox, named_in_urls(self._backend))
+            network = NetworkRules(sandbox, named_in_urls(self._backend), served or ServedCallers())
             files = self.access.finished()
             confinement = Confinement(files=files, network=network, udp_descriptors=udp_descriptors())
         return Plan(
@@ -176,7 +177,7 @@ def is_confined(backend: BackendSettings) -> bool:
     return bool(backend.command) and backend.sandbox != "off" and not runs_containers(backend)
 
 
-def _could_read_secret_arguments(name: str, settings: Settings) -> bool:
+def could_read_secret_arguments(name: str, settings: Settings) -> bool:
     """Whether a child of this backend would find a secret that is not its own on a command line in /proc."""
     for other, backend in settings.backends.items():
         arguments = list(named_arguments(backend.args))

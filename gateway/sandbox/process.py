@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import BinaryIO
 
+from gateway.base.principal import Principal
 from gateway.base.tasks import spawn, supervise
 from gateway.sandbox.keeper import Plan, send_plan, start_keeper
 from gateway.sandbox.limits import Usage, excess, usage_below
@@ -99,7 +100,11 @@ class Child:
         if report.listener is not None:
             assert self._plan.confinement and self.denials
             supervisor = Supervisor(
-                report.listener, self._keeper.pid, self._plan.confinement, self.denials.report
+                report.listener,
+                self._keeper.pid,
+                self._plan.confinement,
+                self.denials.report,
+                self._on_unsupervised,
             )
             supervisor.start()
             self._supervisor = supervisor
@@ -117,6 +122,11 @@ class Child:
             self._loop.add_reader(pipe, self._read, pipe)
         if self._plan.sandbox.memory or self._plan.sandbox.processes:
             supervise("child_limits", functools.partial(self._enforce_limits, self._keeper.pid))
+
+    def serve(self, caller: Principal) -> None:
+        """Tells the sandbox that the child is about to work for this caller."""
+        if self._plan.confinement:
+            self._plan.confinement.network.served.add(caller)
 
     def usage(self) -> Usage | None:
         """Reads /proc, so it belongs in a thread. None where the child's processes cannot be seen."""
@@ -187,8 +197,7 @@ class Child:
             self._loop.call_later(STDOUT_GRACE_SECONDS, self._terminate)
         elif pipe == self._reports:
             if not self._reported:  # The keeper was killed.
-                with suppress(OSError):
-                    os.killpg(self.pid, signal.SIGKILL)
+                self._kill()
                 self._note_exit(b"%d" % (128 + signal.SIGKILL))
             self._keeper_gone.set()
 
@@ -219,13 +228,23 @@ class Child:
         if self._keeper and not self._keeper_gone.is_set():
             self._keeper.terminate()
 
+    def _kill(self) -> None:
+        """Kills the child's process group. Its keeper then ends the rest."""
+        if self.pid and not self._keeper_gone.is_set():
+            with suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
+
+    def _on_unsupervised(self) -> None:
+        """Runs in the supervisor's thread. The child would wait for ever at its next held call."""
+        with suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(self._kill)
+
     async def _enforce_limits(self, keeper: int) -> None:
         while not await self._keeper_ends_within(LIMIT_CHECK_SECONDS):
             problem = await asyncio.to_thread(excess, keeper, self._plan.sandbox)
             if problem and not self._reported:
                 self._on_stderr(f"\nstopped by the gateway: {problem}\n".encode())
-                with suppress(OSError):
-                    os.killpg(self.pid, signal.SIGKILL)
+                self._kill()
                 return
 
     async def _keeper_ends_within(self, seconds: float) -> bool:

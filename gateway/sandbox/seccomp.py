@@ -7,6 +7,7 @@ filter sees only the numbers that are passed to a call, and never the memory tha
 import errno
 import os
 import resource
+import signal
 import socket
 import struct
 from collections.abc import Iterable
@@ -22,6 +23,18 @@ DATAGRAM_CALLS = (
 """These are held only if their descriptor is one of those set aside for UDP."""
 WRITE_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 SOCKET_TYPE_MASK = 0xF
+PRIORITY_CALLS = {"setpriority": 0, "ioprio_set": 1}
+"""Each has the value of its first argument that stands for one process. The next value is a process group."""
+SCHEDULER_CALLS = ("sched_setparam", "sched_setscheduler", "sched_setaffinity", "sched_setattr")
+SIGNAL_CALLS = ("kill", "tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo")
+WATCH_CALLS = ("inotify_init", "inotify_init1", "inotify_add_watch")
+IPC_CALLS = (
+    *("shmget", "shmat", "shmctl", "semget", "semop", "semtimedop", "semctl"),
+    *("msgget", "msgsnd", "msgrcv", "msgctl", "mq_open", "mq_unlink"),
+)
+"""System V IPC and POSIX message queues. All processes of a user can reach each other's."""
+SHARED_MEMORY = "/dev/shm"
+"""A child that may write here already shares memory with others, and so may make the IPC_CALLS too."""
 
 _METADATA_CALLS = (
     *("chmod", "fchmod", "fchmodat", "fchmodat2", "chown", "lchown", "fchown", "fchownat"),
@@ -38,6 +51,7 @@ _AF_NETLINK, _NETLINK_ROUTE, _NETLINK_UEVENT = 16, 0, 15
 _MSG_FASTOPEN, _TCP_FASTOPEN_CONNECT = 0x20000000, 30
 _IP_OPTIONS, _IPV6_ROUTING_OPTIONS = 4, (5, 6, 57)  # IPV6_2292RTHDR, IPV6_2292PKTOPTIONS, IPV6_RTHDR.
 _PR_SET_DUMPABLE, _F_SETLEASE = 4, 1024
+_F_SETOWN, _F_SETOWN_EX, _SET_OWNER_IOCTLS = 8, 15, (0x8901, 0x8902)  # FIOSETOWN and SIOCSPGRP.
 
 # Classic BPF: the offsets in `seccomp_data`, and the operations.
 _NUMBER, _ARCHITECTURE, _ARGUMENTS = 0, 4, 16
@@ -62,6 +76,7 @@ def _fail(code: int) -> Code:
 _ALLOW: Code = [(_RETURN, 0, 0, 0x7FFF0000)]
 _ASK_SUPERVISOR: Code = [(_RETURN, 0, 0, 0x7FC00000)]
 _REFUSE = _fail(errno.EACCES)
+_NOT_PERMITTED = _fail(errno.EPERM)
 _SUCCEED_WITHOUT_EFFECT = _fail(0)
 # Libraries fall back to an older call on this error.
 _NO_SUCH_CALL = _fail(errno.ENOSYS)
@@ -77,12 +92,19 @@ def udp_descriptors() -> list[range]:
     return [range(end - min(UDP_SLOTS, end // 8), end) for end in ends]
 
 
-def call_filter(landlock: int, udp: list[range], *, folder_opens: bool, all_opens: bool) -> bytes:
+def call_filter(
+    landlock: int, udp: list[range], *, folder_opens: bool, all_opens: bool, shares_memory: bool
+) -> bytes:
     """Returns the program for a kernel with this version of Landlock.
 
-    Opening a file for writing is always held. The last two arguments say which other opens are.
+    Opening a file for writing is always held. `folder_opens` and `all_opens` say which other opens are.
     """
     rules = _network_rules(landlock) | _file_rules(landlock, folder_opens, all_opens) | _process_rules()
+    if not shares_memory:
+        rules |= dict.fromkeys(IPC_CALLS, _ASK_SUPERVISOR)
+    if landlock < confine.SCOPES_VERSION:
+        for name, rule in _signal_rules().items():
+            rules[name] = rules.get(name, []) + rule
     for name in DATAGRAM_CALLS:
         rules[name] = rules.get(name, []) + _argument(0)
         for numbers in udp:
@@ -139,7 +161,9 @@ def _socket_option_rule() -> Code:
 
 def _file_rules(landlock: int, folder_opens: bool, all_opens: bool) -> dict[str, Code]:
     rules = {
-        **dict.fromkeys((*_METADATA_CALLS, "creat", "mkdir", "mkdirat"), _ASK_SUPERVISOR),
+        **dict.fromkeys((*_METADATA_CALLS, "creat", "mkdir", "mkdirat", *WATCH_CALLS), _ASK_SUPERVISOR),
+        # Like inotify, it tells the names of files in any folder.
+        "fanotify_init": _NO_SUCH_CALL,
         # An access control list is an extended attribute. Programs cope with a file system that has none.
         **dict.fromkeys(_XATTR_CALLS, _fail(errno.EOPNOTSUPP)),
         "ioctl": _argument(1) + _when_any(_FILE_IOCTLS, _fail(errno.EOPNOTSUPP)),
@@ -164,8 +188,32 @@ def _file_rules(landlock: int, folder_opens: bool, all_opens: bool) -> dict[str,
     return rules
 
 
+def _signal_rules() -> dict[str, Code]:
+    """For a Landlock that does not keep signals inside the sandbox."""
+    set_owner = _argument(2) + _when(0, _ALLOW) + _ASK_SUPERVISOR
+    return {
+        **dict.fromkeys(SIGNAL_CALLS, _ASK_SUPERVISOR),
+        "kill": _argument(0) + _when(0, _ALLOW) + _ASK_SUPERVISOR,
+        # Go sends this to its own threads many times a second. Other programs ignore it.
+        "tgkill": _argument(2) + _when(signal.SIGURG, _ALLOW) + _ASK_SUPERVISOR,
+        "pidfd_send_signal": _NO_SUCH_CALL,
+        # The owner of a file gets a signal when the file is ready. All but F_SETOWN name it by a pointer.
+        "fcntl": _argument(1) + _when(_F_SETOWN_EX, _NOT_PERMITTED) + _when(_F_SETOWN, set_owner),
+        "ioctl": _argument(1) + _when_any(_SET_OWNER_IOCTLS, _NOT_PERMITTED),
+    }
+
+
+def _priority_rule(one_process: int) -> Code:
+    """An id of 0 is the caller's own. The call could also name all the processes of a user."""
+    of_process = _argument(1) + _when(0, _ALLOW) + _ASK_SUPERVISOR
+    of_group = _argument(1) + _when(0, _ALLOW) + _NOT_PERMITTED
+    return _argument(0) + _when(one_process, of_process) + _when(one_process + 1, of_group) + _NOT_PERMITTED
+
+
 def _process_rules() -> dict[str, Code]:
     return {
+        **{name: _priority_rule(one_process) for name, one_process in PRIORITY_CALLS.items()},
+        **dict.fromkeys(SCHEDULER_CALLS, _argument(0) + _when(0, _ALLOW) + _ASK_SUPERVISOR),
         # With another process's id, prlimit could starve the gateway of descriptors.
         "prlimit64": _argument(0) + _when(0, _ALLOW) + _REFUSE,
         # The supervisor could not read the memory of a process that is not dumpable.

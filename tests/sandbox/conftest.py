@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from gateway.base.cache import Cache
 from gateway.sandbox import confine
 from gateway.sandbox.denials import DENIALS
+from gateway.sandbox.network.callers_backends import CallersBackends
 from gateway.sandbox.network.reserved import RESERVED
 from tests.sandbox.hosting import Host
 
@@ -16,7 +16,7 @@ from tests.sandbox.hosting import Host
 async def host(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     monkeypatch.setattr(DENIALS, "_by_backend", {})
-    monkeypatch.setattr(RESERVED, "_of_callers", Cache(100))
+    monkeypatch.setattr(RESERVED, "callers_backends", CallersBackends())
     host = Host(tmp_path / "site")
     yield host
     await asyncio.gather(*(instance.child.stop() for instance in host.instances))

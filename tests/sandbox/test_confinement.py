@@ -32,11 +32,6 @@ GATEWAY_FILES = (
 )
 
 
-def held_back(action, since):
-    """Older kernels cannot stop everything, and then start-up has to say so."""
-    return action if confine.landlock_version() >= since else None
-
-
 @pytest.mark.parametrize(
     "way", ["unnamed", "script beside", "folder in args", "parent in sandbox", "each named"]
 )
@@ -92,7 +87,7 @@ async def test_a_child_cannot_reach_the_gateways_process_or_another_instance(hos
         for entry in ("environ", "mem", "maps", "fd/0", "cwd/x", f"task/{pid}/environ"):
             assert await bob.read(f"/proc/{pid}/{entry}") == DENIED, entry
         assert await bob.attempt(f"__import__('resource').prlimit({pid}, 7)") == DENIED
-        assert await bob.attempt(f"os.kill({pid}, 0)") == held_back("EPERM", confine.SCOPES_VERSION)
+        assert await bob.attempt(f"os.kill({pid}, 0)") == "EPERM"
     assert "TOKEN=bob" in await bob.read("/proc/self/environ")
     for folder in await alice.attempt("[os.environ['HOME'], os.environ['TMPDIR'], sys.argv[1]]"):
         assert await alice.write(f"{folder}/mine") == "written"
@@ -234,8 +229,7 @@ async def test_older_kernels_still_keep_the_config(host, monkeypatch, version):
     monkeypatch.setattr(confine, "landlock_version", lambda: version)
     child = await host.start(probe(sandbox={"network": [443]}))
     assert await child.read(host.folder / "gateway.yaml") == DENIED
-    signals_pass = await child.attempt(f"os.kill({os.getpid()}, 0)") is None
-    assert signals_pass == bool(confinement_warning(host.settings))
+    assert await child.attempt(f"os.kill({os.getpid()}, 0)") == "EPERM"
 
 
 async def test_without_landlock_no_child_starts_unless_the_config_opts_out(host, monkeypatch):

@@ -126,14 +126,17 @@ async def test_a_child_reaches_no_other_replica_and_not_the_redis_that_sentinel_
 ):
     master = await redis_server()
     watching = (f"sentinel monitor main 127.0.0.1 {master.port} 1", f'sentinel auth-pass main "{PASSWORD}"')
-    sentinel = await redis_server(*watching, sentinel=True)
+    unlisted = await redis_server(sentinel=True)
+    # Sentinels find each other within seconds. This line spares the test that wait.
+    known = f"sentinel known-sentinel main 127.0.0.1 {unlisted.port} {'a' * 40}"
+    sentinel = await redis_server(*watching, known, sentinel=True)
     redis = {
         "url": f"redis://:{QUOTED}@main",
         "sentinels": [f"127.0.0.1:{sentinel.port}"],
         "sentinel_password": PASSWORD,
     }
     cluster = await start_cluster({"one": probe(sandbox={"network": True}, replicate=True)}, redis=redis)
-    ports = [master.port, sentinel.port]
+    ports = [master.port, sentinel.port, unlisted.port]
     ports += [port for replica in cluster.replicas for port in (replica.port, replica.admin_port)]
     code = f"{{socket.socket().connect_ex(('127.0.0.1', port)) for port in {ports}}} == {{{errno.EACCES}}}"
     for replica in cluster.replicas:
@@ -158,3 +161,14 @@ async def test_a_child_reaches_no_redis_replica_and_no_backend_in_a_callers_file
     await eventually(functools.partial(attempt, client, code.format(copy.port)))
     await client.call("crm_echo", {"text": "a"})
     await eventually(functools.partial(attempt, client, code.format(crm.port)))
+
+
+async def test_a_reload_that_adds_a_secret_in_args_replaces_the_children_that_could_read_it(start):
+    gateway = await start({"one": probe()})
+    client = await gateway.client()
+    code = f"bool(Path('/proc/{gateway.process.pid}/cmdline').read_text())"
+    assert await attempt(client, code) is True
+    gateway.config["backends"]["db"] = probe("postgresql://app:x8Kq2Zp0aB7mN4vC@db.invalid/crm")
+    await gateway.reloading(gateway.write_config)
+    reply = await client.call("one_attempt", {"code": code})
+    assert reply.result["content"][0]["text"] == f'"{DENIED}"'

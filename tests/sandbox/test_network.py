@@ -1,6 +1,7 @@
 """A child's connections, to listeners that these tests open on loopback."""
 
 import os
+import resource
 import socket
 import tempfile
 from contextlib import ExitStack
@@ -145,7 +146,8 @@ async def test_no_setting_opens_the_gateways_own_services(host, listen, listed):
         for address in LOOPBACK_FORMS:
             assert await child.attempt(connect(port, address)) == DENIED, address
     assert all("no setting allows it" in record.advice for record in await refused())
-    assert await child.attempt(f"socket.create_server(('127.0.0.1', {stopped}))") == DENIED
+    for family, address in (("AF_INET", "127.0.0.1"), ("AF_INET", ""), ("AF_INET6", "::")):
+        assert await child.attempt(f"socket.socket(socket.{family}).bind(({address!r}, {stopped}))") == DENIED
     assert await child.attempt(connect(other)) is None
     # A reload binds the child that is already running.
     host.configure(probe(), others={"new": {"url": f"http://127.0.0.1:{other}/mcp"}})
@@ -330,6 +332,33 @@ async def test_the_sockets_that_the_gateway_holds_are_bounded_and_freed(host, mo
     await child.run("sys.kept = socket.socket(), socket.socket(type=socket.SOCK_DGRAM)")
     await child.child.stop()
     assert psutil.Process().num_fds() <= before
+
+
+def test_one_tenants_children_leave_sockets_for_the_others(monkeypatch):
+    monkeypatch.setattr(open_sockets.resource, "getrlimit", lambda _: (1024, 1024))
+    quota = open_sockets.SocketQuota()
+
+    def take_all(tenant, child_has_few):
+        taken = 0
+        while quota.has_room(tenant, 1, child_has_few=child_has_few):
+            quota.add(tenant, 1)
+            taken += 1
+        return taken
+
+    assert take_all("acme", child_has_few=False) == 64
+    assert take_all("acme", child_has_few=True) == 64
+    assert take_all("globex", child_has_few=False) == 32
+    quota.add("acme", -128)
+    assert take_all("globex", child_has_few=False) == 32
+
+
+async def test_a_spare_childs_sockets_count_against_the_tenant_that_takes_it_over(host, monkeypatch):
+    monkeypatch.setattr(open_sockets, "QUOTA", open_sockets.SocketQuota())
+    open_sockets.QUOTA.add("acme", resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)
+    child = await host.start(probe())
+    assert await child.attempt("socket.socket().close()") == "EMFILE"
+    child.child.serve(BOB)
+    assert await child.attempt("socket.socket().close()") is None
 
 
 async def test_bad_arguments_get_the_kernels_errors(host):

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gateway.base.cache import Cache
 from gateway.config.destinations import Destination
 from gateway.config.reader import ConfigError
 from gateway.config.sandbox import SandboxSettings
@@ -13,9 +14,9 @@ from gateway.sandbox.network import dns, this_host
 from gateway.sandbox.network.endpoints import SocketAddress, plain_address
 from gateway.sandbox.network.reserved import RESERVED
 from gateway.sandbox.network.rules import NetworkRules
+from gateway.sandbox.network.served import ServedCallers
 from gateway.sandbox.network.urls import VARIES, destinations_in
-from tests.sandbox.hosting import probe
-from tests.support.waiting import eventually
+from tests.sandbox.hosting import ALICE, BOB, probe, put
 
 PUBLIC = ("93.184.216.34", "::ffff:93.184.216.34", "2606:4700::1", "64:ff9b::5db8:d822")
 PRIVATE = (
@@ -32,18 +33,31 @@ METADATA = ("169.254.169.254", "::ffff:169.254.169.254", "64:ff9b::a9fe:a9fe", "
 
 
 @pytest.fixture(autouse=True)
-def no_lookups(monkeypatch):
+def names(monkeypatch):
+    """What names resolve to. A test may add to it."""
+    known = {}
+
+    def addresses_of(name):
+        return [plain_address(each) for each in known.get(name, ())]
+
+    monkeypatch.setattr(this_host, "addresses_of", addresses_of)
+    monkeypatch.setattr(RESERVED, "_resolved", Cache(100))
+    monkeypatch.setattr(RESERVED, "_last_answers", {})
     monkeypatch.setattr(RESERVED, "_by_source", {})
-    monkeypatch.setattr(this_host, "resolve", lambda names: {})
+    monkeypatch.setattr(this_host, "resolve", lambda asked: {name: addresses_of(name) for name in asked})
     monkeypatch.setattr(this_host, "own_networks", lambda: [Destination.parse("93.184.216.1").network])
     found = this_host.ResolverSettings(frozenset(), ("svc.cluster.local", "cluster.local"))
     monkeypatch.setattr(this_host, "resolver_settings", lambda: found)
+    return known
 
 
-def rules(*items, urls=""):
+def rules(*items, urls="", caller=None, is_shared=False):
     parsed = tuple(map(Destination.parse, items))
     network = parsed[0] if len(parsed) == 1 else parsed
-    return NetworkRules(SandboxSettings(network=network), destinations_in(urls))
+    served = ServedCallers(is_shared=is_shared)
+    if caller:
+        served.add(caller)
+    return NetworkRules(SandboxSettings(network=network), destinations_in(urls), served)
 
 
 def allowed(network, addresses, port=443):
@@ -177,11 +191,48 @@ async def test_check_warns_of_a_proxy(host, network, must_be_added):
     assert ('add "proxy.internal:3128"' in warning) == must_be_added
 
 
-async def test_a_callers_url_reserves_a_private_address_but_not_a_public_one(host, monkeypatch):
+async def test_a_templated_backend_is_reserved_before_any_child_looks_it_up(host, names):
+    own, named, wildcard, unrelated = (f"93.184.217.{number}" for number in range(4))
+    names |= {
+        "globex.crm.example": [own],
+        "acme.crm.example": [named],
+        "no-such-caller.crm.example": [wildcard],
+    }
+    host.configure(
+        probe(),
+        others={"crm": {"url": "https://{tenant}.crm.example/mcp"}},
+        issuers=[{"issuer": "http://127.0.0.1:1", "tenant": "acme"}],
+    )
+    bobs = rules("public", caller=BOB)
+    assert allowed(bobs, [own]) == []
+    await RESERVED.callers_backends.refresh()
+    for network in (bobs, rules("public")):
+        assert allowed(network, (own, named, wildcard, unrelated)) == [unrelated]
+    assert allowed(bobs, [own], 80) == [own]
+
+    names["globex.crm.example"] = [unrelated]
+    await RESERVED.callers_backends.refresh()
+    assert allowed(bobs, (own, unrelated)) == []
     host.configure(probe())
-    found = [plain_address(each) for each in (PUBLIC[0], PRIVATE[0])]
-    monkeypatch.setattr(this_host, "addresses_of", lambda name: found)
-    RESERVED.note_callers_url("https://acme.crm.example/mcp")
-    await eventually(lambda: not allowed(rules("true"), PRIVATE[:1]))
-    assert allowed(rules("true"), (PUBLIC[0], PRIVATE[1])) == [PUBLIC[0], PRIVATE[1]]
-    assert allowed(rules("true"), PRIVATE[:1], 80) == [PRIVATE[0]]
+    assert allowed(bobs, [own]) == [own]
+
+
+async def test_a_tenant_that_may_run_its_hosts_dns_cannot_close_a_public_site_to_others(host, names):
+    put(host.folder / "hosts/acme", "mcp.acme.example")
+    names["mcp.acme.example"] = [PUBLIC[0], PRIVATE[0]]
+    host.configure(probe(), others={"crm": {"url": "https://${file:hosts/{tenant}}/mcp"}})
+    addresses = (PUBLIC[0], PRIVATE[0], PRIVATE[1])
+    assert allowed(rules("true", caller=ALICE), addresses) == [PRIVATE[1]]
+    assert allowed(rules("true", caller=BOB, is_shared=True), addresses) == [PRIVATE[1]]
+    bobs = rules("true", caller=BOB)
+    bobs.note_answer("db", [plain_address(PRIVATE[1])])
+    assert allowed(bobs, addresses) == [PUBLIC[0], PRIVATE[1]]
+
+
+async def test_a_backend_whose_name_stops_resolving_keeps_its_last_address(host, names):
+    names["crm.example"] = [PRIVATE[0]]
+    host.configure(probe(), others={"crm": {"url": "https://crm.example/mcp"}})
+    await RESERVED._look_up_all()
+    names.clear()
+    RESERVED._resolved.clear()  # As after an hour.
+    assert allowed(rules("true"), PRIVATE[:2]) == [PRIVATE[1]]

@@ -44,6 +44,10 @@ class TransportFactory:
         """Takes up a reloaded config, which may name more files that a new child must not see."""
         self._launcher = Launcher(self._name, settings) if self._settings.command else None
 
+    def must_confine_more_under(self, settings: Settings) -> bool:
+        """A running child's sandbox cannot be tightened, so such a config needs new children."""
+        return self._launcher is not None and self._launcher.must_hide_more_under(settings)
+
     def lock_of(self, call: Call) -> FolderLock | None:
         """Returns the lock on the `{data}` of the call's instance, or None if it gets no lasting folder."""
         if self._launcher is None or call.instance_key.is_spare:

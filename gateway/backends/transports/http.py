@@ -60,7 +60,7 @@ class HttpTransport:
         except ValueError:
             raise backend_down("`url` is not a valid URL once its references are filled in") from None
         if settings.url and settings.url.names:
-            RESERVED.note_callers_url(url)
+            RESERVED.callers_backends.note(call.caller)
         self._cookies = Cookies()
         self._cookies_by_user: Cache[tuple[str, bool], Cookies] = Cache(2 * MAX_USERS_WITH_COOKIES)
         self._session_headers: dict[str, str] = {}

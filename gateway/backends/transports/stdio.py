@@ -38,6 +38,7 @@ class Stdio:
         self.credentials: dict[str, str] = {}
         self._launcher = launcher
         self._call = call
+        self._last_caller = call.caller
         self._max_size = max_size
         self._in_flight = in_flight
         self._stderr = stderr
@@ -78,6 +79,9 @@ class Stdio:
         assert self._child
         if self._child.unsent() > MAX_UNSENT:
             raise Failure("backend_busy", "The backend is not reading its input. Try again later.")
+        if call.caller is not self._last_caller:
+            self._last_caller = call.caller
+            self._child.serve(call.caller)
         self._child.write(encode_lines((message,)))
 
     def send_one_way(self, message: Json) -> None:

@@ -4,33 +4,29 @@ They are the gateway itself and what it stands in front of. Through any of them 
 policy, or read what belongs to other tenants.
 """
 
+import asyncio
 import threading
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import msgspec
 
-from gateway.base.addresses import is_public
 from gateway.base.cache import Cache
 from gateway.config.destinations import IpAddress
 from gateway.config.redis import RedisSettings
 from gateway.config.settings import Settings
 from gateway.config.template import Template
 from gateway.sandbox.network import this_host
+from gateway.sandbox.network.callers_backends import CallersBackends
 from gateway.sandbox.network.endpoints import SocketAddress, plain_address
 from gateway.sandbox.network.urls import VARIES, fixed_text, hosts_in
 
 REMEMBERED_SECONDS = 3600
 """An address stays reserved this long after a service's name last resolved to it."""
 MAX_REMEMBERED = 4096
-CALLERS_SECONDS = 7 * 86400
-"""The address of a caller's backend stays reserved this long after an instance was last made for it."""
-MAX_CALLERS_ADDRESSES = 20_000
-MAX_WAITING_LOOKUPS = 1024
-
-_THIS_HOST = plain_address("127.0.0.1")
+REFRESH_SECONDS = 60
 
 
 class Service(NamedTuple):
@@ -44,81 +40,77 @@ class Service(NamedTuple):
 
 
 class ReservedServices:
-    """The reserved services of this process. Any thread may use it."""
+    """The reserved services of this process. Any thread may call `note_answer` and `find`."""
 
     def __init__(self) -> None:
+        self.callers_backends = CallersBackends()
         self._by_source: dict[str, list[Service]] = {}
         self._resolved: Cache[tuple[str, IpAddress], bool] = Cache(MAX_REMEMBERED)
         """Each host with the addresses that it has had. A name may resolve differently each time."""
-        self._of_callers: Cache[tuple[IpAddress, int], bool] = Cache(MAX_CALLERS_ADDRESSES)
-        """Where the URLs that depend on the caller have led. _THIS_HOST stands for all of its addresses."""
-        self._waiting: set[tuple[str, int]] = set()
-        # Not the threads of `this_host`: callers' slow names must not hold up those of the config.
-        self._resolvers = ThreadPoolExecutor(2, "callers-resolver")
+        self._last_answers: dict[str, set[IpAddress]] = {}
+        """A name that has stopped resolving keeps these addresses, for however long that lasts."""
         self._lock = threading.Lock()
+        self._config_has_changed = asyncio.Event()
 
     def configure(self, settings: Settings) -> None:
         """Takes up a config. That also binds the children that are already running."""
         self.replace("config", _services_in(settings))
+        self.callers_backends.configure(settings)
+        self._config_has_changed.set()
 
     def replace(self, source: str, services: Iterable[Service]) -> None:
         """Sets the services that one source knows of, such as the config or the other replicas."""
         self._by_source = self._by_source | {source: list(services)}
 
+    async def keep_looking_up(self) -> None:
+        """Learns addresses before any child asks, so that it does no harm if DNS fails at that moment."""
+        while True:
+            self._config_has_changed.clear()
+            if "config" in self._by_source:  # Otherwise no backend has a child.
+                await asyncio.gather(self._look_up_all(), self.callers_backends.refresh())
+            with suppress(TimeoutError):
+                async with asyncio.timeout(REFRESH_SECONDS):
+                    await self._config_has_changed.wait()
+
+    async def _look_up_all(self) -> None:
+        names = _names_of(self._services())
+        with self._lock:
+            self._last_answers = {name: last for name, last in self._last_answers.items() if name in names}
+        if names:
+            await asyncio.to_thread(self._look_up, names)
+
+    def _look_up(self, names: set[str]) -> None:
+        for name, addresses in this_host.resolve(names).items():
+            if addresses:
+                self.note_answer(name, addresses)
+                last = set(map(this_host.as_one_address, addresses))
+                with self._lock:
+                    self._last_answers[name] = last
+
     def note_answer(self, name: str, addresses: list[IpAddress]) -> None:
         """Takes note of what a name has resolved to, if it is the name of a service."""
         for service in self._services():
             if name.count(".") == service.host.count(".") and fnmatchcase(name, service.host):
-                with self._lock:
-                    for address in addresses:
+                for address in map(this_host.as_one_address, addresses):
+                    with self._lock:
                         self._resolved.put((service.host, address), True, REMEMBERED_SECONDS)
 
-    def note_callers_url(self, url: str) -> None:
-        """Takes note of a backend's URL as it is for one caller. It does not wait for the lookup."""
-        if "config" not in self._by_source:
-            return  # No backend has a child.
-        found = next(hosts_in(url), None)
-        if found and found not in self._waiting and len(self._waiting) < MAX_WAITING_LOOKUPS:
-            self._waiting.add(found)
-            self._resolvers.submit(self._reserve_for_caller, *found)
-
-    def _reserve_for_caller(self, host: str, port: int) -> None:
-        self._waiting.discard((host, port))
-        for address in this_host.addresses_of(host.lower()):
-            is_own = this_host.is_own(address)
-            # A tenant may run the name's DNS, and must not be able to close a public site to all children.
-            if is_own or not is_public(str(address)):
-                with self._lock:
-                    self._of_callers.put((_THIS_HOST if is_own else address, port), True, CALLERS_SECONDS)
-
-    def find(self, peer: SocketAddress) -> Service | None:
-        """Returns the service that is at this address and port. It may wait for DNS."""
-        return self._find_named(peer) or self._find_of_caller(peer)
-
-    def _find_of_caller(self, peer: SocketAddress) -> Service | None:
-        address = _THIS_HOST if this_host.is_own(peer.address) else peer.address
-        with self._lock:
-            is_reserved = self._of_callers.get((address, peer.port))
-        return Service(str(address), peer.port, "the `url` of a caller's backend") if is_reserved else None
-
-    def _find_named(self, peer: SocketAddress) -> Service | None:
+    def find(self, peer: SocketAddress, tenant: str | None) -> str | None:
+        """Says which service a child of this tenant would reach there, if any. It may wait for DNS."""
         candidates = [service for service in self._services() if service.port == peer.port]
-        if not candidates:
-            return None
-        names = {each.host for each in candidates if "*" not in each.host and not _as_address(each.host)}
-        for name, addresses in this_host.resolve(names).items():
-            self.note_answer(name, addresses)
-        with self._lock:
-            resolved = [pair for pair, _ in self._resolved.items()]
+        self._look_up(_names_of(candidates))
+        address = this_host.as_one_address(peer.address)
         for service in candidates:
-            literal = _as_address(service.host)
-            addresses = [literal] if literal else [each for host, each in resolved if host == service.host]
-            if peer.address in addresses:
-                return service
-            # A service on this host may listen on all of the host's addresses.
-            if this_host.is_own(peer.address) and any(map(this_host.is_own, addresses)):
-                return service
-        return None
+            if self._has_address(service.host, address):
+                return service.what
+        backend = self.callers_backends.find(peer, tenant)
+        return f"the `url` of backends.{backend}" if backend else None
+
+    def _has_address(self, host: str, address: IpAddress) -> bool:
+        if literal := _as_address(host):
+            return this_host.as_one_address(literal) == address
+        with self._lock:
+            return address in self._last_answers.get(host, ()) or bool(self._resolved.get((host, address)))
 
     def _services(self) -> Iterator[Service]:
         for services in self._by_source.values():
@@ -126,6 +118,11 @@ class ReservedServices:
 
 
 RESERVED = ReservedServices()
+
+
+def _names_of(services: Iterable[Service]) -> set[str]:
+    """Returns the hosts that can be looked up."""
+    return {each.host for each in services if "*" not in each.host and not _as_address(each.host)}
 
 
 def _as_address(host: str) -> IpAddress | None:
@@ -149,9 +146,17 @@ def _services_in(settings: Settings) -> Iterator[Service]:
     for key, section in msgspec.structs.asdict(settings).items():
         if isinstance(section, dict):
             for name, entry in section.items():
-                if url := getattr(entry, "url", None):
+                url = getattr(entry, "url", None)
+                if url and not _host_is_a_file(url):
                     text = fixed_text(url) if isinstance(url, Template) else url
                     yield from _at_url(text, f"the `url` of {key}.{name}")
+
+
+def _host_is_a_file(url: Template | str) -> bool:
+    """Such a host can be any name at all, so there is no pattern to compare a child's lookups with."""
+    if not isinstance(url, Template) or next(hosts_in(fixed_text(url)), ("", 0))[0] != VARIES:
+        return False
+    return next(part.kind for part in url.parts if part.kind not in ("text", "outside")) == "file"
 
 
 def _at_url(url: str, what: str) -> Iterator[Service]:

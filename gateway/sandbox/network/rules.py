@@ -12,6 +12,7 @@ from gateway.sandbox.denials import Denial
 from gateway.sandbox.network import this_host
 from gateway.sandbox.network.endpoints import SocketAddress
 from gateway.sandbox.network.reserved import RESERVED
+from gateway.sandbox.network.served import ServedCallers
 
 MAX_ANSWERS = 2048
 ANSWER_SECONDS = 7 * 86400
@@ -31,7 +32,10 @@ _ONLY_WHEN_LISTED = [
 class NetworkRules:
     """The destinations of one child, and the DNS answers that it has had. Only its supervisor uses it."""
 
-    def __init__(self, sandbox: SandboxSettings, named_in_urls: Iterable[Destination] = ()) -> None:
+    def __init__(
+        self, sandbox: SandboxSettings, named_in_urls: Iterable[Destination], served: ServedCallers
+    ) -> None:
+        self.served = served
         self.may_listen = sandbox.network != NOWHERE
         self._listed = listed = sandbox.destinations
         self._allowed = [*listed, *named_in_urls] if PUBLIC in listed else list(listed)
@@ -65,9 +69,10 @@ class NetworkRules:
         final = ipaddress.IPv4Address(peer.address.packed[-4:]) if peer.address in _NAT64 else peer.address
         name = self._names.get(peer.address)
         target = host_and_port(name, peer.port) if name else str(peer)
+        self.served.wait_for_lookups()
         for address in {peer.address, final}:
-            if service := RESERVED.find(SocketAddress(address, peer.port)):
-                return Denial.final("connect", target, f"That is {service.what}")
+            if service := RESERVED.find(SocketAddress(address, peer.port), self.served.tenant):
+                return Denial.final("connect", target, f"That is {service}")
         candidates = [each for each in self._allowed if each.port in (None, peer.port)]
         if special := next((network for network in _ONLY_WHEN_LISTED if final in network), None):
             # Neither a name, which someone else's DNS controls, nor a wider range will do.
@@ -82,6 +87,12 @@ class NetworkRules:
         if any(peer.address in addresses for addresses in this_host.resolve(names).values()):
             return None
         return self._denial("connect", target, target)
+
+    def check_local(self, local: SocketAddress) -> Denial | None:
+        """Returns None if the child may have this TCP port. At a service's, it could pose as that service."""
+        if service := RESERVED.find(SocketAddress(this_host.LOOPBACK, local.port), self.served.tenant):
+            return Denial.final("listen", str(local), f"That is {service}")
+        return None
 
     def _covers(self, destination: Destination, address: IpAddress) -> bool:
         if destination.kind == "public":

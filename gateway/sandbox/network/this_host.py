@@ -25,6 +25,7 @@ LOOKUP_SECONDS = 10
 """How long the answer for a name is used."""
 LOOKUP_TIMEOUT = 5
 MAX_LOOKUPS = 4096
+LOOPBACK = plain_address("127.0.0.1")
 
 _lookups: Cache[str, Future[list[IpAddress]]] = Cache(MAX_LOOKUPS)
 _lookups_lock = threading.Lock()
@@ -65,6 +66,11 @@ def is_own(address: IpAddress) -> bool:
     return address.is_loopback or address.is_unspecified or any(address in own for own in own_networks())
 
 
+def as_one_address(address: IpAddress) -> IpAddress:
+    """Returns 127.0.0.1 for any address of this host, since a service may listen on them all."""
+    return LOOPBACK if is_own(address) else address
+
+
 class ResolverSettings(NamedTuple):
     """What /etc/resolv.conf tells a child's resolver."""
 
@@ -84,9 +90,7 @@ def resolver_settings() -> ResolverSettings:
     domains = " ".join(re.findall(r"(?m)^(?:search|domain)[ \t]+([^#;\n]*)", text)).split()
     # Resolvers use the host's own domain if the file names none.
     domains = domains or socket.gethostname().lower().split(".", 1)[1:]
-    return ResolverSettings(
-        frozenset(servers or [plain_address("127.0.0.1")]), tuple(each.strip(".") for each in domains)
-    )
+    return ResolverSettings(frozenset(servers or [LOOPBACK]), tuple(each.strip(".") for each in domains))
 
 
 def resolve(names: Iterable[str]) -> dict[str, list[IpAddress]]:
@@ -113,7 +117,7 @@ def _resolvers() -> ThreadPoolExecutor:
 def addresses_of(name: str) -> list[IpAddress]:
     if name == "localhost" or name.endswith(".localhost"):
         # Many programs take this for granted, whatever /etc/hosts says (RFC 6761).
-        return [plain_address("127.0.0.1"), plain_address("::1")]
+        return [LOOPBACK, plain_address("::1")]
     try:
         found = socket.getaddrinfo(name, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):

@@ -65,7 +65,7 @@ class HeldCall:
         self._answer(0, -code, 0)
 
     def proceed(self) -> None:
-        """Lets the kernel run the call. Only for a call that is harmless whatever its arguments become."""
+        """Lets the kernel run the call. Only for a call that is harmless whatever its pointers lead to."""
         self._answer(0, 0, CONTINUE)
 
     def _answer(self, result: int, error: int, flags: int) -> None:

@@ -5,22 +5,49 @@ import os
 import resource
 import socket
 import struct
+import threading
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
 from gateway.sandbox.limits import descendants
+from gateway.sandbox.network.served import ServedCallers
 from gateway.sandbox.supervisor.poller import Poller
 
 MAX_PER_CHILD = 512
-ALWAYS_AVAILABLE = 16
-"""A child may have this many, however many the others have."""
-SHARE_OF_LIMIT = 8
+FEW = 16
+"""A child that has no more than this many goes before the others of its tenant."""
+SHARE_OF_LIMIT = 4
 """All children together may take one in this many of the gateway's descriptors."""
 SWEEP_SECONDS = 1
 
-# Of all children. Adding to a set and removing from it are atomic.
-_all_sockets: set[socket.socket] = set()
+
+class SocketQuota:
+    """Counts the sockets of all children, by tenant. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._held: Counter[str | None] = Counter()
+        self._total = 0
+        self._lock = threading.Lock()
+
+    def has_room(self, tenant: str | None, count: int, *, child_has_few: bool) -> bool:
+        """A tenant may have half of what the others have left, so it never takes the last of them."""
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // SHARE_OF_LIMIT
+        with self._lock:
+            own = self._held[tenant]
+            share = (limit - (self._total - own)) // 2
+        return own + count <= (share if child_has_few else share // 2)
+
+    def add(self, tenant: str | None, count: int) -> None:
+        with self._lock:
+            self._total += count
+            self._held[tenant] += count
+            if not self._held[tenant]:
+                del self._held[tenant]
+
+
+QUOTA = SocketQuota()
 
 
 class _Shared(NamedTuple):
@@ -37,10 +64,12 @@ class OpenSockets:
     The kernel does not report that, so the child's descriptors are looked through from time to time.
     """
 
-    def __init__(self, keeper: int, poller: Poller) -> None:
+    def __init__(self, keeper: int, poller: Poller, served: ServedCallers) -> None:
         self._keeper = keeper
         self._poller = poller
-        self._sockets: set[socket.socket] = set()
+        self._served = served
+        self._sockets: dict[socket.socket, str | None] = {}
+        """Each has the tenant whose quota it counts against."""
         self._shared: dict[str, _Shared] = {}
 
     def make_room(self, count: int) -> None:
@@ -52,10 +81,9 @@ class OpenSockets:
 
     def _has_room(self, count: int) -> bool:
         wanted = len(self._sockets) + count
-        if wanted <= ALWAYS_AVAILABLE:
-            return True
-        shared_limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0] // SHARE_OF_LIMIT
-        return wanted <= MAX_PER_CHILD and len(_all_sockets) + count <= shared_limit
+        if wanted > MAX_PER_CHILD:
+            return False
+        return QUOTA.has_room(self._served.tenant, count, child_has_few=wanted <= FEW)
 
     def open(self, family: int, kind: int) -> socket.socket:
         if not self._has_room(1):
@@ -63,15 +91,16 @@ class OpenSockets:
         return self.add(socket.socket(family, kind))
 
     def add(self, opened: socket.socket) -> socket.socket:
-        self._sockets.add(opened)
-        _all_sockets.add(opened)
+        tenant = self._sockets[opened] = self._served.tenant
+        QUOTA.add(tenant, 1)
         return opened
 
     def close(self, opened: socket.socket) -> None:
+        if opened not in self._sockets:
+            return
         self._poller.forget(opened.fileno())
         self._poller.cancel(opened)
-        self._sockets.discard(opened)
-        _all_sockets.discard(opened)
+        QUOTA.add(self._sockets.pop(opened), -1)
         opened.close()
 
     def close_all(self) -> None:

@@ -13,11 +13,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gateway.base.cache import Cache
+from gateway.sandbox import confine
 from gateway.sandbox.denials import Denial
 from gateway.sandbox.file_rules import FileRules
 from gateway.sandbox.network import socket_table, this_host
-from gateway.sandbox.network.endpoints import SocketAddress, family_of, plain_address
-from gateway.sandbox.network.reserved import RESERVED
+from gateway.sandbox.network.endpoints import SocketAddress, family_of
 from gateway.sandbox.network.rules import NetworkRules
 from gateway.sandbox.supervisor.held_calls import HeldCall
 from gateway.sandbox.supervisor.name_service import NameService, is_name_server
@@ -48,7 +48,7 @@ class _Listener(NamedTuple):
 
 
 class Streams:
-    """Answers `socket`, `connect` and `listen` for all but UDP."""
+    """Answers `socket`, `bind`, `connect` and `listen` for all but UDP."""
 
     def __init__(
         self,
@@ -81,6 +81,23 @@ class Streams:
             self._sockets.close(created)
             raise
         self._keep(created, call.descriptor_path(number))
+
+    def bind(self, call: HeldCall, name: str) -> None:
+        """A child that held a free port of the gateway's, or of a backend's, could keep it from starting."""
+        address = call.read_sockaddr(call.arguments[1], call.integer(2))
+        if family_of(address) not in (socket.AF_INET, socket.AF_INET6, socket.AF_UNSPEC):
+            # Landlock judges the path of a Unix socket. From Linux 6.7 it also refuses a TCP port, in case
+            # another thread has swapped the address. Before that, such a port still cannot be listened on.
+            call.proceed()
+            return
+        own = self._unconnected.get(name)
+        if own is None:
+            raise OSError(errno.EINVAL, "the socket is in use")
+        if denial := self._network.check_local(SocketAddress.from_sockaddr(address)):
+            raise self._refusal(denial)
+        call.require_waiting()
+        confine.call("bind", own.fileno(), address, len(address))
+        call.succeed()
 
     def connect(self, call: HeldCall, name: str) -> None:
         address = call.read_sockaddr(call.arguments[1], call.integer(2))
@@ -213,8 +230,8 @@ class Streams:
         if not self._network.may_listen:
             advice = "To allow it, write `network: []`, which opens nothing else, in its `sandbox`"
             raise self._refusal(Denial("listen", "a TCP port", "network", "public", advice))
-        if service := RESERVED.find(SocketAddress(plain_address("127.0.0.1"), local.port)):
-            raise self._refusal(Denial.final("listen", str(local), f"That is {service.what}"))
+        if denial := self._network.check_local(local):
+            raise self._refusal(denial)
         # Without privileges, a socket's interface can be set once and never changed.
         if own.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16).rstrip(b"\0") != b"lo":
             own.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")

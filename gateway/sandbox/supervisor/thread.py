@@ -9,11 +9,12 @@ import threading
 import time
 from collections.abc import Callable
 
+from gateway.base.tasks import FAILURES
 from gateway.sandbox import confine
 from gateway.sandbox.denials import Denial
 from gateway.sandbox.keeper import Confinement
-from gateway.sandbox.seccomp import DATAGRAM_CALLS, SOCKET_TYPE_MASK
-from gateway.sandbox.supervisor import metadata, opens
+from gateway.sandbox.seccomp import DATAGRAM_CALLS, IPC_CALLS, SHARED_MEMORY, SOCKET_TYPE_MASK, WATCH_CALLS
+from gateway.sandbox.supervisor import metadata, opens, processes, watches
 from gateway.sandbox.supervisor.cpu_budget import CpuBudget
 from gateway.sandbox.supervisor.datagrams import Datagrams
 from gateway.sandbox.supervisor.held_calls import HeldCall, prefer_direct_wakeups
@@ -24,6 +25,7 @@ from gateway.sandbox.supervisor.streams import Streams
 from gateway.sandbox.syscalls import NUMBERS
 
 log = logging.getLogger(__name__)
+_FAILURES = FAILURES.labels("supervisor")
 
 
 def leave_for_standby(mailbox: socket.socket, listener: int) -> None:
@@ -36,22 +38,34 @@ class Supervisor:
     """Answers the held calls of one child and its descendants, until the last of them has ended.
 
     Each child has a thread of its own, so a slow name server or disk holds up only the child that asked.
-    If the thread fails, no held call is answered from then on.
     """
 
     def __init__(
-        self, listener: int, keeper: int, confinement: Confinement, report: Callable[[Denial], None]
+        self,
+        listener: int,
+        keeper: int,
+        confinement: Confinement,
+        report: Callable[[Denial], None],
+        on_failure: Callable[[], None],
     ) -> None:
-        """Takes over the filter's `listener`. `report` is called in the supervisor's thread."""
+        """Takes over the filter's `listener`. Both callbacks are called in the supervisor's thread.
+
+        `on_failure` must end the child, since no held call is answered after it.
+        """
         network, files = confinement.network, confinement.files
         self._listener = listener
+        self._files = files
+        self._report = report
+        self._on_failure = on_failure
         self._poller = poller = Poller()
-        self._sockets = sockets = OpenSockets(keeper, poller)
+        self._sockets = sockets = OpenSockets(keeper, poller, network.served)
         names = NameService(network, sockets, poller, report)
         self._streams = Streams(network, files, sockets, poller, names, report)
         self._datagrams = Datagrams(network, confinement.udp_descriptors, sockets, poller, names, report)
         self._metadata = metadata.Metadata(files, report)
         self._opens = opens.Opens(files, keeper, report)
+        self._processes = processes.Processes(keeper)
+        self._watches = watches.Watches(files)
         self._child_has_ended = False
         self._thread = threading.Thread(target=self._run, name="supervisor", daemon=True)
 
@@ -78,9 +92,12 @@ class Supervisor:
                 if pause := budget.charge(used - earlier):
                     time.sleep(pause)
         except Exception:
-            log.exception("a child's supervisor has failed, so the child can no longer use files or sockets")
+            _FAILURES.inc()
+            log.exception("a child's supervisor has failed, so the child is ended")
+            self._on_failure()
         finally:
             self._sockets.close_all()
+            self._watches.close_all()
             os.close(self._listener)
 
     def _on_listener(self, events: int) -> None:
@@ -103,10 +120,22 @@ class Supervisor:
             self._opens.answer(call)
         elif call.name in metadata.CALLS:
             self._metadata.answer(call)
+        elif call.name in processes.CALLS:
+            self._processes.answer(call)
+        elif call.name in WATCH_CALLS:
+            self._watches.answer(call)
+        elif call.name in IPC_CALLS:
+            self._refuse_ipc(call)
         elif call.name == "socket":
             self._create_socket(call)
         else:
             self._use_socket(call)
+
+    def _refuse_ipc(self, call: HeldCall) -> None:
+        """The filter holds these calls only so that the operator learns which setting would allow them."""
+        if denial := self._files.write_denial(SHARED_MEMORY, is_folder=True):
+            self._report(denial)
+        call.fail(errno.EACCES)
 
     def _create_socket(self, call: HeldCall) -> None:
         family, kind, protocol = call.integer(0), call.integer(1) & SOCKET_TYPE_MASK, call.integer(2)
@@ -125,11 +154,12 @@ class Supervisor:
         name = call.describe(call.integer(0))
         if udp := self._datagrams.by_name.get(name):
             self._datagrams.answer(call, udp)
-        elif call.name == "bind" or call.name in DATAGRAM_CALLS:
-            # Binding reaches nobody, and the filter allows the others on any other descriptor.
-            call.proceed()
+        elif call.name in DATAGRAM_CALLS:
+            call.proceed()  # The filter allows these on any other descriptor.
         elif not name.startswith("socket:"):
             call.fail(errno.ENOTSOCK)
+        elif call.name == "bind":
+            self._streams.bind(call, name)
         elif call.name == "connect":
             self._streams.connect(call, name)
         else:
