@@ -213,7 +213,7 @@ async def test_a_templated_backend_is_reserved_before_any_child_looks_it_up(host
     names["globex.crm.example"] = [unrelated]
     await RESERVED.callers_backends.refresh()
     assert allowed(bobs, (own, unrelated)) == []
-    host.configure(probe())
+    host.configure(probe(), others={"crm": {"url": "https://{tenant}.moved.example/mcp"}})
     assert allowed(bobs, [own]) == [own]
 
 

@@ -6,6 +6,7 @@ the hosts are looked up in the background, again and again.
 
 import asyncio
 import logging
+import math
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -17,15 +18,13 @@ from gateway.base.principal import Principal
 from gateway.config.backends import BackendSettings
 from gateway.config.destinations import IpAddress
 from gateway.config.settings import Settings
-from gateway.config.template import MissingSecret
+from gateway.config.template import MissingSecret, Template
 from gateway.sandbox.network import this_host
 from gateway.sandbox.network.endpoints import SocketAddress
 from gateway.sandbox.network.urls import VARIES, fixed_text, hosts_in
 
 log = logging.getLogger(__name__)
 
-HOST_SECONDS = 7 * 86400
-"""A host is looked up for this long after its caller was last seen."""
 ADDRESS_SECONDS = 86400
 """An address stays reserved for this long after the host last resolved to it."""
 MAX_HOSTS = 20_000
@@ -44,7 +43,7 @@ _STRANGER = "no-such-caller"
 class _Host(NamedTuple):
     """Where one backend is for one caller."""
 
-    backend: str
+    url: Template
     name: str
     port: int
     tenant: str
@@ -61,8 +60,8 @@ class CallersBackends:
         """Each has its first lookup."""
         self._waiting: set[Future[None]] = set()
         self._rest_of_cycle: list[_Host] = []
-        self._addresses: Cache[tuple[str, IpAddress, int, str | None], bool] = Cache(MAX_ADDRESSES)
-        """By backend, address, port and the tenant whose children may not go there."""
+        self._addresses: Cache[tuple[Template, IpAddress, int, str | None], bool] = Cache(MAX_ADDRESSES)
+        """By `url`, address, port and the tenant whose children may not go there."""
         self._lock = threading.Lock()
         # A slow name must hold up neither those of the config, nor the first lookup for a new caller.
         self._first_resolvers = ThreadPoolExecutor(4, "callers-resolver")
@@ -79,7 +78,7 @@ class CallersBackends:
         unfinished = []
         for host in self._hosts_of(caller):
             lookup = self._hosts.get(host) or self._begin_lookup(host)
-            self._hosts.put(host, lookup, HOST_SECONDS)
+            self._hosts.put(host, lookup, math.inf)
             if not lookup.done():
                 unfinished.append(lookup)
         return unfinished
@@ -93,7 +92,8 @@ class CallersBackends:
             await asyncio.sleep(0)  # There may be thousands, each with a file to read.
         hosts = self._rest_of_cycle or [host for host, _ in self._hosts.items()]
         self._rest_of_cycle = hosts[HOSTS_IN_A_ROUND:]
-        due = [host for host in hosts[:HOSTS_IN_A_ROUND] if host.backend in self._backends]
+        urls = {backend.url for backend in self._backends.values()}
+        due = [host for host in hosts[:HOSTS_IN_A_ROUND] if host.url in urls]
         loop = asyncio.get_running_loop()
         await asyncio.gather(
             *(loop.run_in_executor(self._later_resolvers, self._look_up, each) for each in due)
@@ -103,16 +103,16 @@ class CallersBackends:
         """Returns the name of the backend that is at this address and port, for a child of this tenant."""
         address = this_host.as_one_address(peer.address)
         with self._lock:
-            for backend in self._backends:
-                if any(
-                    self._addresses.get((backend, address, peer.port, each))
-                    for each in (_EVERY_CHILD, tenant)
-                ):
-                    return backend
+            for name, backend in self._backends.items():
+                assert backend.url
+                for closed_to in (_EVERY_CHILD, tenant):
+                    if self._addresses.get((backend.url, address, peer.port, closed_to)):
+                        return name
         return None
 
     def _hosts_of(self, caller: Principal) -> Iterator[_Host]:
-        for backend, settings in self._backends.items():
+        for settings in self._backends.values():
+            assert settings.url
             try:
                 found = next(hosts_in(settings.url_for(caller)), None)
             except (ValueError, MissingSecret):
@@ -122,7 +122,9 @@ class CallersBackends:
                 # Outside a domain that the config fixes, a tenant may run the name's DNS. It must not be
                 # able to close a public site to other tenants' children.
                 is_in_fixed_domain = fixed_end.count(".") >= 2 and name.endswith(fixed_end)
-                yield _Host(backend, name, found[1], _EVERY_CHILD if is_in_fixed_domain else caller.tenant)
+                yield _Host(
+                    settings.url, name, found[1], _EVERY_CHILD if is_in_fixed_domain else caller.tenant
+                )
 
     def _begin_lookup(self, host: _Host) -> Future[None]:
         if len(self._waiting) >= MAX_WAITING_LOOKUPS:
@@ -147,7 +149,7 @@ class CallersBackends:
                 tenants = [host.tenant, ALL_TENANTS]
             with self._lock:
                 for tenant in tenants:
-                    self._addresses.put((host.backend, address, host.port, tenant), True, ADDRESS_SECONDS)
+                    self._addresses.put((host.url, address, host.port, tenant), True, ADDRESS_SECONDS)
 
 
 def _fixed_end(backend: BackendSettings) -> str | None:
