@@ -2,7 +2,7 @@
 # docker compose exec gateway mcp-gateway token --user me
 # docker compose exec gateway mcp-gateway console
 #
-# Profiles: tls, keycloak, grafana. docs/deployment.md has the variables that a .env file may set.
+# Profiles: tls, keycloak, grafana. docs/compose.md has the variables that a .env file may set.
 
 x-hardened: &hardened
   read_only: true
@@ -134,6 +134,8 @@ services:
       GF_SECURITY_ADMIN_PASSWORD__FILE: /run/secrets/grafana/password
       GF_DASHBOARDS_DEFAULT_HOME_DASHBOARD_PATH: /etc/grafana/provisioning/dashboards/gateway.json
       GF_ANALYTICS_REPORTING_ENABLED: "false"
+      GF_ANALYTICS_CHECK_FOR_UPDATES: "false"
+      GF_ANALYTICS_CHECK_FOR_PLUGIN_UPDATES: "false"
       # On a read-only root, an update would remove the bundled Prometheus plugin and fail to replace it.
       GF_PLUGINS_PREINSTALL_AUTO_UPDATE: "false"
     ports: ["127.0.0.1:3000:3000"]

@@ -1,4 +1,4 @@
-# docs/deployment.md says what to set, and how to make the Secret.
+# docs/kubernetes.md says what to set, and how to make the Secret.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: mcp-gateway
