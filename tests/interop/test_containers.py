@@ -1,5 +1,6 @@
-"""The Dockerfile and docker-compose.yml, built and run by the commands of docs/deployment.md.
+"""The Dockerfile and docker-compose.yml, built and run by the commands of docs/compose.md.
 
+They run on Docker if its daemon answers, and otherwise on a Podman of their own.
 The tests share one stack, in order. It begins as the first release, and is then upgraded.
 """
 
@@ -19,50 +20,95 @@ from urllib.parse import parse_qs, urljoin, urlsplit
 import aiohttp
 import pytest
 
-from tests.interop.containers.compose import Checkout
-from tests.interop.containers.engine import Engine
-from tests.interop.containers.stand_ins import StandIns
+from tests.interop.containers.compose import Checkout, MovedPorts
+from tests.interop.containers.docker import Docker, docker_answers
+from tests.interop.containers.images import base_images
+from tests.interop.containers.podman import Podman
 from tests.support.clients import LegacyClient, ModernClient
 from tests.support.gateway import ROOT
 from tests.support.waiting import eventually
 
-URL = "http://127.0.0.1:8080/mcp"
+URL = "http://localhost:8080/mcp"
+HTTPS_URL = "https://localhost/mcp"
 DEFAULT_SERVICES = ("setup", "gateway", "redis", "prometheus")
 SLOW = 240
+TRACED = """
+COMPOSE_PROFILES=tls
+GATEWAY_TARGET=gateway
+GATEWAY_PACKAGES=otel
+OTEL_EXPORTER_OTLP_ENDPOINT=http://127.0.0.1:4318
+"""
+# Receives spans until one is of a call of `sample_add`.
+COLLECTOR = """
+from http.server import BaseHTTPRequestHandler, HTTPServer
+received = bytearray()
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        received.extend(self.rfile.read(int(self.headers["Content-Length"])))
+        self.send_response(200)
+        self.end_headers()
+server = HTTPServer(("127.0.0.1", 4318), Handler)
+while b"tools/call sample_add" not in received:
+    server.handle_request()
+print("received")
+"""
 
 
 @pytest.fixture(scope="module")
-def stack(tmp_path_factory):
-    """Later tests' images are built while the earlier ones run."""
-    engine = Engine(tmp_path_factory.mktemp("engine"))
-    folder = tmp_path_factory.mktemp("checkouts")
+def engine(tmp_path_factory):
+    kind = Docker if docker_answers() else Podman
+    print(f"Using {kind.__name__}.")
+    engine = kind(tmp_path_factory.mktemp("engine"))
     try:
         engine.start()
-        stand_ins = StandIns(engine)
-        old = Checkout(engine, stand_ins, folder / "old", release=True)
-        new = Checkout(engine, stand_ins, folder / "new")
-        with ThreadPoolExecutor(2) as pool:
-            yield SimpleNamespace(
-                engine=engine,
-                old=old,
-                new=new,
-                old_built=pool.submit(old.build, *DEFAULT_SERVICES),
-                new_built=pool.submit(new.build, *DEFAULT_SERVICES, "gateway-2", "caddy"),
-                keycloak_built=pool.submit(new.build, "keycloak"),
-            )
-        print(new.compose("--profile=*", "logs", "--tail=40", check=False))
-        new.compose("--profile=*", "down", "--volumes", "--timeout=0")
-        engine.podman("image", "prune", "--force")
+        yield engine
     finally:
         engine.stop()
 
 
+@pytest.fixture(scope="module")
+def stack(engine, tmp_path_factory):
+    """Later tests' images are built while the earlier ones run."""
+    folder = tmp_path_factory.mktemp("checkouts")
+    images, ports = base_images(engine), MovedPorts()
+    old = Checkout(engine, images, ports, folder / "old", release=True)
+    new = Checkout(engine, images, ports, folder / "new")
+    traced = Checkout(engine, images, ports, folder / "traced")
+    (traced.folder / ".env").write_text(TRACED)
+    with ThreadPoolExecutor(2) as pool:
+        yield SimpleNamespace(
+            ports=ports,
+            old=old,
+            new=new,
+            traced=traced,
+            old_built=pool.submit(old.build, *DEFAULT_SERVICES),
+            new_built=pool.submit(new.build, *DEFAULT_SERVICES, "caddy"),
+            traced_built=pool.submit(traced.build, "gateway"),
+            keycloak_built=pool.submit(new.build, "keycloak"),
+        )
+    print(new.compose("--profile=*", "logs", "--tail=40", check=False))
+    new.compose("--profile=*", "down", "--volumes", "--timeout=0")
+
+
 @pytest.fixture
-async def http(stack):
-    with stack.engine.network():
-        connector = aiohttp.TCPConnector(force_close=True, resolver=aiohttp.ThreadedResolver())
+async def http(engine, stack):
+    with engine.network():
+        connector = aiohttp.TCPConnector(force_close=True, resolver=stack.ports)
         async with aiohttp.ClientSession(connector=connector, cookie_jar=aiohttp.DummyCookieJar()) as session:
             yield session
+
+
+@pytest.fixture
+async def https(http, stack):
+    """A session that trusts Caddy's own authority, with the `tls` profile running."""
+    stack.new.up("--profile=tls")
+    read_root = ("exec", "-T", "caddy", "cat", "/data/caddy/pki/authorities/local/root.crt")
+    pem = await eventually(lambda: stack.new.compose(*read_root, check=False), SLOW)
+    await eventually(lambda: stack.new.is_healthy("gateway-2"), SLOW)
+    connector = aiohttp.TCPConnector(ssl=ssl.create_default_context(cadata=pem), resolver=stack.ports)
+    async with aiohttp.ClientSession(connector=connector) as session:
+        await until_it_answers(session, HTTPS_URL, 401)
+        yield session
 
 
 def token_for(checkout, user="me"):
@@ -105,6 +151,7 @@ async def test_an_upgrade_from_the_first_release_keeps_tokens_sessions_and_revoc
     assert (await session.call("sample_echo", {"text": "before"})).text == "before"
 
     stack.new_built.result()
+    assert "OK" in stack.new.compose("run", "--rm", "--no-deps", "gateway", "check")
     stack.new.up()
     await until_it_answers(http, URL, 401)
     assert stack.new.execute("gateway", "git", "--version")  # Only the new image has it.
@@ -114,8 +161,7 @@ async def test_an_upgrade_from_the_first_release_keeps_tokens_sessions_and_revoc
 
 async def test_from_nothing_to_a_tool_call_in_two_commands(stack, http):
     stack.new.compose("down", "--volumes", "--timeout=0")
-    stack.new.up()
-    stack.token = token_for(stack.new)
+    stack.token = stack.new.follow("Docker Compose").strip()
     await until_it_answers(http, URL, 401)
     client = await connect(http, stack.token)
     assert (await client.call("sample_add", {"a": 2, "b": 3})).value == 5
@@ -128,6 +174,23 @@ async def test_from_nothing_to_a_tool_call_in_two_commands(stack, http):
     for line in ("Uid:\t10001", "CapBnd:\t0000000000000000", "NoNewPrivs:\t1", "Seccomp:\t2"):
         assert line in status
     assert "gateway.json" in stack.new.execute("gateway", "ls", "/opt/mcp-gateway/share/mcp-gateway/schemas")
+
+
+async def test_a_backup_brings_back_tokens_sessions_and_revocations(stack, http):
+    session = await connect(http, stack.token, LegacyClient)
+    before, after = token_for(stack.new, "left-before"), token_for(stack.new, "left-after")
+    revoke = ("revoke", "--tenant", "local", "--force", "--user")
+    stack.new.execute("gateway", "mcp-gateway", *revoke, "left-before")
+    stack.new.follow("Backup")
+
+    stack.new.compose("down", "--volumes", "--timeout=0")
+    stack.new.follow("Restore")
+    stack.new.compose("run", "--rm", "gateway", *revoke, "left-after")
+    stack.new.up()
+    await until_it_answers(http, URL, 401)
+    assert (await session.call("sample_echo", {"text": "restored"})).text == "restored"
+    for token in (before, after):
+        assert (await (await connect(http, token)).rpc("tools/list")).status == 401
 
 
 async def test_a_large_call_is_handled_by_a_worker_process(stack, http):
@@ -184,29 +247,21 @@ async def test_the_console_link_signs_an_operator_in(stack, http):
     assert "sample" in page.text
 
 
-async def test_the_tls_profile_serves_a_session_from_both_replicas(stack, http):
-    stack.new.up("--profile=tls")
-    root = "/data/caddy/pki/authorities/local/root.crt"
-    read_root = ("exec", "-T", "caddy", "cat", root)
-    pem = await eventually(lambda: stack.new.compose(*read_root, check=False), SLOW)
-    await eventually(lambda: stack.new.is_healthy("gateway-2"), SLOW)
-    trust = ssl.create_default_context(cadata=pem)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(ssl=trust)) as https:
-        await until_it_answers(https, "https://localhost/mcp", 401)
-        https.headers["X-Forwarded-For"] = "198.51.100.1"
-        client = await connect(https, token_for(stack.new, "remote"), LegacyClient, "https://localhost/mcp")
+async def test_the_tls_profile_serves_a_session_from_both_replicas(stack, http, https):
+    https.headers["X-Forwarded-For"] = "198.51.100.1"
+    client = await connect(https, token_for(stack.new, "remote"), LegacyClient, HTTPS_URL)
 
-        async def addresses_on_both():
-            for _ in range(2):  # One replica has the child, and the other passes the call on.
-                assert not (await client.call("memory_read_graph", {})).result.get("isError")
-            logs = [stack.new.audit_lines(name) for name in ("gateway", "gateway-2")]
-            seen = [{line["address"] for line in log if line.get("user") == "remote"} for log in logs]
-            return all(seen) and set.union(*seen)
+    async def addresses_on_both():
+        for _ in range(2):  # One replica has the child, and the other passes the call on.
+            assert not (await client.call("memory_read_graph", {})).result.get("isError")
+        logs = [stack.new.audit_lines(name) for name in ("gateway", "gateway-2")]
+        seen = [{line["address"] for line in log if line.get("user") == "remote"} for log in logs]
+        return all(seen) and set.union(*seen)
 
-        (address,) = await eventually(addresses_on_both, SLOW)
-        code = "socket.create_connection(('gateway-2', 8080), 20)"
-        first = await connect(http, stack.token)
-        assert (await first.call("open_attempt", {"code": code})).value == "EACCES"
+    (address,) = await eventually(addresses_on_both, SLOW)
+    code = "socket.create_connection(('gateway-2', 8080), 20)"
+    first = await connect(http, stack.token)
+    assert (await first.call("open_attempt", {"code": code})).value == "EACCES"
     # It is the client's, as Caddy saw it: neither Caddy's own nor the one that the client made up.
     assert address not in ("198.51.100.1", *stack.new.execute("caddy", "hostname", "-i").split())
 
@@ -220,6 +275,28 @@ async def test_prometheus_scrapes_both_replicas(stack):
         return {each["metric"]["instance"] for each in series} == {"gateway:9464", "gateway-2:9464"}
 
     await eventually(scraped, SLOW)
+
+
+async def test_the_replicas_are_replaced_in_turn_and_no_call_fails(stack, https):
+    stack.traced_built.result()
+    client = await connect(https, stack.token, LegacyClient, HTTPS_URL)
+    replacing = asyncio.create_task(asyncio.to_thread(stack.traced.follow, "With no interruption"))
+    while not replacing.done():
+        assert (await client.call("sample_echo", {"text": "meanwhile"})).text == "meanwhile"
+        await asyncio.sleep(0.2)
+    replacing.result()
+    for replica in ("gateway", "gateway-2"):  # Only the stage `gateway` lacks Git.
+        assert stack.traced.execute(replica, "sh", "-c", "command -v git || echo none") == "none"
+
+
+async def test_the_otel_image_sends_traces(stack, http):
+    collector = ("gateway", "timeout", str(SLOW), "python3", "-c", COLLECTOR)
+    collecting = asyncio.create_task(asyncio.to_thread(stack.traced.execute, *collector))
+    client = await connect(http, stack.token)
+    while not collecting.done():
+        assert (await client.call("sample_add", {"a": 2, "b": 3})).value == 5
+        await asyncio.sleep(0.5)
+    assert collecting.result() == "received"
 
 
 async def test_the_keycloak_profile_signs_its_demo_user_in(stack, http):

@@ -1,172 +1,47 @@
-"""Podman in network, mount and process namespaces of its own, so that the machine is left as it was.
-
-The namespace reaches the package registries through slirp4netns, which needs no firewall rule. Ending its
-first process ends every container. It takes root, but no daemon and no systemd.
-"""
+"""What the tests need of a container engine. docker.py and podman.py each provide it."""
 
 import contextlib
-import ctypes
-import fcntl
 import json
-import os
 import subprocess
-import threading
-from pathlib import Path
-
-import pytest
-
-from tests.interop.installing import conda_packages, install
-
-CLONE_NEWNET = 0x40000000
-PREPARE = """
-set -eu
-ip link set lo up
-mount --bind "$0/resolv.conf" /etc/resolv.conf
-for folder in /run /dev/shm /var/cache /var/lib; do mount -t tmpfs tmpfs $folder; done
-# crun refuses a machine that has both versions of cgroups.
-if mountpoint -q /sys/fs/cgroup/unified; then umount /sys/fs/cgroup/unified; fi
-# For each step of a build, Podman runs a copy of itself that cannot find conda's libraries on its own.
-ldconfig -X -f "$0/ld.so.conf" -C "$0/ld.so.cache"
-mount --bind "$0/ld.so.cache" /etc/ld.so.cache
-echo ready
-exec tini -- sleep infinity
-"""
-CONTAINERS_CONF = """
-[containers]
-cgroups = "disabled"
-cgroupns = "host"
-log_driver = "k8s-file"
-default_ulimits = ["nofile=4096:4096", "nproc=8192:8192"]
-[network]
-network_backend = "netavark"
-firewall_driver = "nftables"
-[engine]
-cgroup_manager = "cgroupfs"
-events_logger = "file"
-lock_type = "file"
-runtime = "crun"
-conmon_path = ["{podman}/bin/conmon"]
-helper_binaries_dir = ["{podman}/bin", "{podman}/lib/podman", "{podman}/libexec/podman"]
-[engine.runtimes]
-crun = ["{podman}/bin/crun"]
-"""
-STORAGE_CONF = """
-[storage]
-driver = "overlay"
-runroot = "/run/containers/storage"
-graphroot = "{images}"
-"""
-
-
-def debian_files():
-    """Has debian.tar, a root file system, and bin, with the programs that conda-forge lacks."""
-    return install("container-debian", ["sh", "install.sh"], source=Path(__file__).with_name("debian"))
 
 
 class Engine:
-    """`folder` is for this run. Images and their build cache last in .tools."""
+    """`folder` is for this run. `project` names its containers, networks and volumes, and begins its tags.
 
-    def __init__(self, folder):
-        if os.geteuid() != 0:
-            pytest.fail("The tests of containers need root, to make their namespaces.", pytrace=False)
-        podman = conda_packages("container-podman", "podman=5.8", "crun", "aardvark-dns")
-        self.folder, self._processes, self._stopping = folder, [], threading.Event()
-        self._images = install("container-images")
-        files = {
-            "resolv.conf": "nameserver 10.0.2.3\n",  # slirp4netns passes these queries on.
-            "containers.conf": CONTAINERS_CONF.format(podman=podman),
-            "storage.conf": STORAGE_CONF.format(images=self._images),
-            "registries.conf": "",
-            "ld.so.conf": f"{podman}/lib\ninclude /etc/ld.so.conf.d/*.conf\n",
-            ".config/containers/policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}',
-        }
-        for name, text in files.items():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).write_text(text)
-        self.env = {
-            "PATH": f"{debian_files()}/bin:{os.environ['PATH']}:{podman}/bin",
-            "HOME": str(folder),
-            "PODMAN_IGNORE_CGROUPSV1_WARNING": "1",
-            "CONTAINERS_CONF": str(folder / "containers.conf"),
-            "CONTAINERS_STORAGE_CONF": str(folder / "storage.conf"),
-            "CONTAINERS_REGISTRIES_CONF": str(folder / "registries.conf"),
-            "DOCKER_HOST": "unix:///run/engine.sock",
-        }
-        self._podman = podman / "bin" / "podman"
+    A subclass sets `program`, `compose_program` and `env`. It has the methods `start`, `stop`, `build`
+    and `build_service`.
+    """
 
-    def start(self):
-        # Two runs would remove each other's containers, so the second waits.
-        self._lock = os.open(self._images, os.O_RDONLY)
-        fcntl.flock(self._lock, fcntl.LOCK_EX)
-        namespaces = ["--net", "--mount", "--propagation=private", "--pid", "--mount-proc", "--kill-child"]
-        outer = self._spawn("unshare", *namespaces, "sh", "-c", PREPARE, self.folder, stdout=subprocess.PIPE)
-        assert outer.stdout.readline() == b"ready\n", (self.folder / "engine.log").read_text()
-        self._pid = Path(f"/proc/{outer.pid}/task/{outer.pid}/children").read_text().strip()
-        self._spawn("slirp4netns", "--configure", "--mtu=65520", "--disable-host-loopback", self._pid, "tap0")
-        # The last run may have been killed with its containers in place.
-        self.podman("rm", "--all", "--force", "--time=0")
-        self.podman("volume", "rm", "--all", "--force")
-        self.podman("network", "prune", "--force")
-        self._spawn(*self._entering(), self._podman, "system", "service", "--time=0", self.env["DOCKER_HOST"])
-        self.run("timeout", "60", "sh", "-c", "until [ -S /run/engine.sock ]; do sleep 0.1; done")
-        threading.Thread(target=self._run_health_checks, daemon=True).start()
+    def __init__(self, folder, project):
+        self.folder, self.project = folder, project
 
-    def _spawn(self, *command, **options):
-        with open(self.folder / "engine.log", "ab") as log:
-            options = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log} | options
-            self._processes.append(subprocess.Popen(command, env=self.env, **options))
-        return self._processes[-1]
+    def tag(self, name):
+        return f"localhost/{self.project}/{name}"
 
-    def _entering(self):
-        return ["nsenter", f"--target={self._pid}", "--net", "--mount", "--pid"]
+    def attempt(self, *command):
+        """Runs a command where the engine is, and returns how it ended."""
+        return subprocess.run(command, env=self.env, stdin=subprocess.DEVNULL, capture_output=True, text=True)
 
     def run(self, *command, check=True):
-        """Runs a command in the namespace, and returns its output."""
-        done = subprocess.run(
-            [*self._entering(), *command],
-            env=self.env,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
+        done = self.attempt(*command)
         assert done.returncode == 0 or not check, f"{command} failed:\n{done.stdout}{done.stderr}"
         return done.stdout
 
-    def podman(self, *arguments, check=True):
-        return self.run(self._podman, *arguments, check=check)
+    def cli(self, *arguments, check=True):
+        """Runs `docker` or `podman`, for the commands that they have in common."""
+        return self.run(self.program, *arguments, check=check)
 
-    def build(self, context, tag, *options):
-        limits = ["--ulimit=nproc=8192", "--ulimit=nofile=4096"]
-        fixed = ["--isolation=chroot", "--format=docker", "--pull=never", "--layers", *limits]
-        self.podman("build", *fixed, f"--tag={tag}", *options, context)
+    def health_of(self, service):
+        (container,) = json.loads(self.cli("inspect", self._container(service)))
+        return container["State"]["Health"]["Status"]
 
-    def _run_health_checks(self):
-        """Podman leaves that to systemd."""
-        while not self._stopping.wait(1):
-            for name in self.podman("ps", "--quiet", "--filter=health=starting", check=False).split():
-                self.podman("healthcheck", "run", name, check=False)
+    def output_of(self, service):
+        """Its standard output. Some versions of `compose logs` put terminal escapes before each line."""
+        return self.cli("logs", self._container(service))
 
-    def health_of(self, container):
-        return json.loads(self.podman("inspect", container))[0]["State"]["Health"]["Status"]
+    def _container(self, service):
+        return f"{self.project}-{service}-1"
 
-    @contextlib.contextmanager
     def network(self):
-        """Moves this thread into the namespace's network, where the published ports are."""
-        with open("/proc/thread-self/ns/net") as outside, open(f"/proc/{self._pid}/ns/net") as inside:
-            _enter_network(inside)
-            try:
-                yield
-            finally:
-                _enter_network(outside)
-
-    def stop(self):
-        self._stopping.set()
-        for process in self._processes:
-            process.kill()
-            process.communicate()
-        os.close(self._lock)
-
-
-def _enter_network(file):
-    if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), CLONE_NEWNET):
-        raise OSError(ctypes.get_errno(), "cannot enter the network namespace")
+        """Within this context, the published ports are on this thread's loopback address."""
+        return contextlib.nullcontext()

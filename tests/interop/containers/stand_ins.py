@@ -1,23 +1,26 @@
-"""Base images made from Debian's and conda-forge's packages, since the tests can reach no image registry.
+"""Base images made from Debian's and conda-forge's packages, for a machine that can pull no image.
 
-Each has the name of the real image, and the paths, user and entry point on which our files rely.
+Each has the real image's paths, user and entry point, as far as our files rely on them.
 """
 
 import hashlib
+import os
 import re
 import shutil
 import ssl
 import sys
+import tempfile
 import textwrap
 import threading
 from collections import defaultdict
 from pathlib import Path
 
-from tests.interop.containers.engine import debian_files
+import pytest
+
+from tests.interop.containers.podman import debian_files
 from tests.interop.installing import conda_packages, install
 from tests.interop.keycloak import keycloak_files
 
-LOCAL = "localhost/stand-in"
 BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 TRUST = f"COPY bundle.pem {BUNDLE}\nENV SSL_CERT_FILE={BUNDLE} NODE_EXTRA_CA_CERTS={BUNDLE}"
 
@@ -87,45 +90,50 @@ FOLDERS = {
 
 
 class StandIns:
-    """Builds each image once. Its tag in Podman's storage is a digest of what it is made from."""
+    """Builds each image once. Its tag is a digest of its recipe, and never a real image's name."""
 
     def __init__(self, engine):
+        if os.geteuid() != 0:
+            pytest.fail("No image can be pulled, and making stand-ins needs root.", pytrace=False)
         self._engine = engine
         self._locks = defaultdict(threading.Lock)
-        debian = f"{LOCAL}:debian-{(debian_files() / 'debian.tar').stat().st_mtime_ns}"
+        archive = debian_files() / "debian.tar"
+        debian = engine.tag(f"stand-in:debian-{archive.stat().st_mtime_ns}")
         if not self._exists(debian):
-            engine.podman("import", debian_files() / "debian.tar", debian)
+            engine.cli("import", archive, debian)
         # The images trust what this machine trusts, which may reach the registries through a proxy.
-        self._base = self._build(debian, TRUST, Path(ssl.get_default_verify_paths().cafile).read_text())
+        self._bundle = Path(ssl.get_default_verify_paths().cafile).read_text()
+        dockerfile = f"FROM {debian}\n{TRUST}"
+        self._build(dockerfile)
+        self._base = self._tag(dockerfile)
+
+    def replacement_for(self, image):
+        """Takes a name as our files have it, such as redis:8.10-alpine. Grafana has no stand-in."""
+        if image.rpartition(":")[0] not in RECIPES:
+            return None
+        return self._tag(self._dockerfile(image))
 
     def provide(self, image):
-        """Takes a name as our files have it, such as redis:8.10-alpine."""
-        name = image.rpartition(":")[0]
-        with self._locks[name]:
-            built = self._build(self._base, RECIPES[name])
-        self._engine.podman("tag", built, full_name(image))
+        self._build(self._dockerfile(image))
+
+    def _dockerfile(self, image):
+        return f"FROM {self._base}\n{textwrap.dedent(RECIPES[image.rpartition(':')[0]])}"
+
+    def _tag(self, dockerfile):
+        digest = hashlib.sha256((dockerfile + self._bundle).encode()).hexdigest()[:16]
+        return self._engine.tag(f"stand-in:{digest}")
 
     def _exists(self, tag):
-        return bool(self._engine.podman("images", "--quiet", tag, check=False))
+        return bool(self._engine.cli("images", "--quiet", tag, check=False))
 
-    def _build(self, base, recipe, bundle=""):
-        text = f"FROM {base}\n{textwrap.dedent(recipe)}"
-        digest = hashlib.sha256((text + bundle).encode()).hexdigest()[:16]
-        tag = f"{LOCAL}:{digest}"
-        if not self._exists(tag):
-            context = self._engine.folder / digest
-            context.mkdir()
-            (context / "Dockerfile").write_text(text)
-            (context / "bundle.pem").write_text(bundle)
-            names = re.findall(r"--from=(\w+)", recipe)
+    def _build(self, dockerfile):
+        tag = self._tag(dockerfile)
+        with self._locks[tag]:
+            if self._exists(tag):
+                return
+            context = Path(tempfile.mkdtemp(dir=self._engine.folder))
+            (context / "Dockerfile").write_text(dockerfile)
+            (context / "bundle.pem").write_text(self._bundle)
+            names = re.findall(r"--from=(\w+)", dockerfile)
             options = [f"--build-context={name}={FOLDERS[name]().resolve()}" for name in names]
-            self._engine.build(context, tag, "--layers=false", *options)
-        return tag
-
-
-def full_name(image):
-    """As Docker reads a name."""
-    first, slash, _ = image.partition("/")
-    if not slash:
-        return f"docker.io/library/{image}"
-    return image if "." in first else f"docker.io/{image}"
+            self._engine.build(context, tag, *options)
