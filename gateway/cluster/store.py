@@ -48,6 +48,9 @@ class Table(Protocol):
     async def get(self, key: str, known: bytes | None = None) -> bytes | None:
         """`known` is the caller's copy. If it is still current, the store need not transfer the value."""
 
+    async def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
+        """Reads up to a few hundred together. A key that has no value is left out."""
+
     async def swap(self, key: str, old: bytes | None, new: bytes | None) -> bool:
         """Writes only if the value is still `old`, and returns whether it did. None is no value."""
 

@@ -98,11 +98,9 @@ class SealedTable:
         return await self._table.keys()
 
     async def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
-        # The store sends concurrent requests to Redis together.
-        found = await asyncio.gather(*(self._table.get(key) for key in keys))
         values = {}
-        for key, sealed in zip(keys, found, strict=True):
-            if sealed and (value := self._sealer.open(sealed, self._purpose, key)) is not None:
+        for key, sealed in (await self._table.get_many(keys)).items():
+            if (value := self._sealer.open(sealed, self._purpose, key)) is not None:
                 values[key] = value
         return values
 

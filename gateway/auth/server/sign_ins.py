@@ -164,9 +164,10 @@ class SignInStore:
 
     async def _read_index(self, user_key: str) -> list[SignIn]:
         """Returns a user's sign-ins, and drops from the index those that are gone."""
-        found = []
-        for sign_in_id in (await self._table.get(user_key) or b"").decode().split():
-            if sign_in := await self.get(sign_in_id):
+        found, ids = [], (await self._table.get(user_key) or b"").decode().split()
+        rows = await self._table.get_many(ids)
+        for sign_in_id in ids:
+            if sign_in := self._open(sign_in_id, rows.get(sign_in_id)):
                 found.append(sign_in)
             else:
                 # Otherwise codes that nobody redeems would pile up past the user's cap until the next sweep.

@@ -1,7 +1,8 @@
 """Lasting values on Redis."""
 
+import asyncio
 import hashlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 
@@ -20,6 +21,11 @@ class RedisTable:
         value: bytes | None = await self._run_step("read", self._name, key, digest(known))
         # The script answers with a number if the value is still the known one.
         return known if isinstance(value, int) else value
+
+    async def get_many(self, keys: Sequence[str]) -> dict[str, bytes]:
+        # The store sends concurrent requests to Redis together.
+        found = await asyncio.gather(*(self.get(key) for key in keys))
+        return {key: value for key, value in zip(keys, found, strict=True) if value is not None}
 
     async def swap(self, key: str, old: bytes | None, new: bytes | None) -> bool:
         position = 0 if new is None else self._attach(new)

@@ -30,6 +30,8 @@ MAX_ARGUMENTS_SIZE = 64 * 2**10
 POLL_SECONDS = 2
 """A waiting call is told of each change. It also looks this often, in case that message was lost."""
 SWEEP_SECONDS = 60
+BATCH_SIZE = 32
+"""Requests that are read at once, and then opened with no turn for other calls."""
 
 
 class ApprovalQueue:
@@ -177,14 +179,11 @@ class ApprovalQueue:
                 await self._live_keys()
 
     async def _live_keys(self) -> list[str]:
-        expiries = {}
-        for key in await self._table.keys():
-            if self._expiries.get(key, 0) > time.time():
-                expiries[key] = self._expiries[key]
-            elif request := (await self._read(key))[1]:
-                expiries[key] = request.expires
-        self._expiries = expiries
-        return list(expiries)
+        keys, now = await self._table.keys(), time.time()
+        expiries = {key: self._expiries[key] for key in keys if self._expiries.get(key, 0) > now}
+        others = await self._read_many([key for key in keys if key not in expiries])
+        self._expiries = expiries | {key: request.expires for key, request in others.items()}
+        return list(self._expiries)
 
     async def _require_room(self, caller: Principal) -> None:
         """Nothing is evicted: a flood of calls must not push out one that an approver is reading."""
@@ -204,8 +203,16 @@ class ApprovalQueue:
                 )
 
     async def _under(self, prefix: str) -> list[ApprovalRequest]:
-        found = [await self._read(key) for key in await self._table.keys() if key.startswith(prefix)]
-        return sorted((request for _, request in found if request), key=lambda each: each.created)
+        found = await self._read_many([key for key in await self._table.keys() if key.startswith(prefix)])
+        return sorted(found.values(), key=lambda each: each.created)
+
+    async def _read_many(self, keys: list[str]) -> dict[str, ApprovalRequest]:
+        found = {}
+        for start in range(0, len(keys), BATCH_SIZE):
+            for key, sealed in (await self._table.get_many(keys[start : start + BATCH_SIZE])).items():
+                if request := (await self._open(key, sealed))[1]:
+                    found[key] = request
+        return found
 
     async def _update(
         self, key: str, change: Callable[[ApprovalRequest], ApprovalRequest]
@@ -231,8 +238,10 @@ class ApprovalQueue:
         return self._sealer.seal(plain, "approval", _key(request))
 
     async def _read(self, key: str) -> tuple[bytes | None, ApprovalRequest | None]:
+        return await self._open(key, await self._table.get(key))
+
+    async def _open(self, key: str, sealed: bytes | None) -> tuple[bytes | None, ApprovalRequest | None]:
         """Returns the stored value, and the request as it counts now. One that has ended is deleted."""
-        sealed = await self._table.get(key)
         if sealed is None:
             return None, None
         request = None
