@@ -17,6 +17,7 @@ from gateway.app.redis_servers import RedisServers
 from gateway.app.reloading import Reloader, fingerprint
 from gateway.app.routes import admin_routes
 from gateway.app.tuning import collect_garbage, raise_descriptor_limit, tune_process
+from gateway.base.allocator import share_one_heap
 from gateway.base.tasks import supervise
 from gateway.cluster.opening import open_store
 from gateway.cluster.store import SharedStore, Store
@@ -48,6 +49,7 @@ OnReady: TypeAlias = Callable[[Gateway], Awaitable[None]]
 
 
 def run(settings: Settings, on_ready: OnReady | None = None) -> None:
+    share_one_heap()
     try:
         with (
             background_logging(),

@@ -12,8 +12,12 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
-        # Otherwise each new thread gets a heap of its own, whose unused end `malloc_trim` never gives back.
-        mallopt(_M_ARENA_MAX, 1)
+
+
+def share_one_heap() -> None:
+    """Call it before starting threads. Each would get its own, whose unused end is never given back."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def return_freed_memory() -> None:
