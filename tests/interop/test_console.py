@@ -1,17 +1,13 @@
 """Every page in Chromium, for a large company and for an empty gateway.
 
-It leaves screenshots of each in the test's folder: light, dark, and as wide as a phone. With `-n0 -s` it
-prints how long each page takes.
+It leaves screenshots of each in the test's folder: light, dark, and as wide as a phone.
 """
 
 import asyncio
 import json
 import shutil
-import statistics
-import time
 from asyncio.subprocess import PIPE
 
-import psutil
 import pytest
 
 from gateway.console.operator.contents import ACTIONS, PAGES
@@ -85,21 +81,6 @@ async def call_as_everyone(gateway, provider):
     await client.call("crm_delete_record")
 
 
-async def print_times(gateway, paths):
-    browser = Browser(gateway.url)
-    await browser.get("me")
-    process = psutil.Process(gateway.process.pid)
-    for path in paths:
-        times, cpu_before = [], sum(process.cpu_times()[:2])
-        for _ in range(5):
-            began = time.perf_counter()
-            page = await browser.get(path)
-            times.append(time.perf_counter() - began)
-            assert page.status_code == 200
-        cpu, median = (sum(process.cpu_times()[:2]) - cpu_before) / len(times), statistics.median(times)
-        print(f"{path[:30]:30} {median * 1000:5.0f} ms, {cpu * 1000:5.0f} ms CPU")
-
-
 async def test_a_large_company(company, provider, chromium, monkeypatch):
     url, first = company.url, making.person(0)
     monkeypatch.setattr(oauth_app, "URL", url)
@@ -170,7 +151,6 @@ async def test_a_large_company(company, provider, chromium, monkeypatch):
     await chromium("Test app", open=f"{url}/me")
     await chromium("No client is signed in", click="Sign it out")
     await chromium("You are signed out", "signed-out", click="Sign out")
-    await print_times(company, ["me", *(f"console/{path}" for path in (*paths, "access.csv", "audit.csv"))])
     assert chromium.complaints == []
 
 
