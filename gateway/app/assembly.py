@@ -69,7 +69,7 @@ from gateway.telemetry.auditor import Auditor
 from gateway.telemetry.metrics import REQUESTS_OPEN, SESSIONS, STREAMS
 from gateway.telemetry.request_metrics import RequestMetrics
 from gateway.web.bodies import BodyReader
-from gateway.workers.pool import WorkerPool
+from gateway.workers.pool import workers
 
 if TYPE_CHECKING:
     from opentelemetry.trace import Tracer
@@ -112,18 +112,17 @@ class Gateway:
         router = Router(views, authenticator.resource, settings.server.list_timeout)
 
         # What is done for each method.
-        self._workers = workers = WorkerPool()
         result_pages = PageStore(store, sealer)
-        states = RequestStates(store, sealer, workers)
+        states = RequestStates(store, sealer)
         self._poster = Poster()
         self._announcer = Announcer(config, self._poster)
         self._approvals = approvals = ApprovalQueue(config, store, sealer, authenticator, self._announcer)
-        checks = OutsideChecks(config, self._poster, workers)
+        checks = OutsideChecks(config, self._poster)
         task_ids = TaskIds(sealer, router)
         self.flows = flows = FlowTracker(config, store)
         sender = _sender(result_pages, checks, flows, tracer)
         calls = CallRunner(
-            StepServices(config, store, router, states, sender, task_ids, workers, checks, approvals, flows)
+            StepServices(config, store, router, states, sender, task_ids, checks, approvals, flows)
         )
         own_tools: list[BuiltinTool] = [
             ReadMore(views, router, result_pages, flows),
@@ -137,10 +136,10 @@ class Gateway:
         handlers: dict[str, Handler] = {
             "server/discover": lists.discover,
             **{kind.method: lists.list_items for kind in KINDS.values()},
-            "tools/call": SearchTools(views, builtin_tools, workers).call,
+            "tools/call": SearchTools(views, builtin_tools).call,
             "prompts/get": calls.run,
             "resources/read": calls.run,
-            "completion/complete": Completions(config, router, sender, workers).complete,
+            "completion/complete": Completions(config, router, sender).complete,
             GET_SKILL: skills.get,
             READ_DIRECTORY: skills.read_directory,
             LISTEN: functools.partial(listen, self.streams),
@@ -155,7 +154,7 @@ class Gateway:
         modern = ModernClientAdapter(pipeline, handlers)
         legacy = LegacyClientAdapter(pipeline, handlers, self._sessions, self.streams, store, auditor)
         self._mcp_endpoint = endpoint = McpEndpoint(
-            config, authenticator, auditor, pipeline, modern, legacy, BodyReader(workers)
+            config, authenticator, auditor, pipeline, modern, legacy, BodyReader()
         )
 
         # What operators can ask.
@@ -241,7 +240,7 @@ class Gateway:
         await self._backends.close(grace)
         if self._accounts.is_started:
             await self._accounts.close()
-        await self._workers.close()
+        await workers.close()
         if self.oauth_server:
             await self.oauth_server.close()
         self._announcer.stop()

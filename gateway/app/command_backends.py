@@ -18,6 +18,7 @@ from gateway.config.settings import Settings
 from gateway.ops.inventory import Inventories, Inventory, InventoryFailure, read_inventory
 from gateway.sandbox.packages.fetching import PackageSource
 from gateway.telemetry.auditor import AuditEntry
+from gateway.workers.pool import workers
 
 MAX_DOWNLOADS = 4
 
@@ -55,5 +56,6 @@ async def fetch_inventories(settings: Settings, caller: Principal) -> Inventorie
     finally:
         if accounts:
             await accounts.close()
+        await workers.close()
         await broker.close()
         await store.close()

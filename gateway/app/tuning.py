@@ -4,13 +4,16 @@ import asyncio
 import gc
 import resource
 import sys
+import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from gateway.base.allocator import keep_freed_memory, return_freed_memory
+from gateway.workers.jobs import HUGE
 
 BUSY_REQUESTS = 100
 """After this many requests, the next idle second is used to give memory back to the system."""
+QUICK_COLLECTION_SECONDS = 0.01
 
 
 def raise_descriptor_limit() -> int:
@@ -23,27 +26,33 @@ def raise_descriptor_limit() -> int:
 
 def tune_process() -> None:
     """Call it once start-up is complete."""
-    # Avoid a garbage collection while a large body is parsed: `collect_garbage` picks the moment instead.
     # What start-up has made lives for ever, so no collection need look at it.
     gc.freeze()
-    gc.set_threshold(500_000)
+    # Python then collects only among the newest objects, which is quick. `collect_garbage` does the rest.
+    gc.set_threshold(10_000, 2**30)
     # While a thread parses a reload or starts a child, each step of a call would wait 5 ms for the GIL.
     sys.setswitchinterval(0.0005)
-    keep_freed_memory()
+    keep_freed_memory(HUGE)
 
 
 async def collect_garbage(requests_served: Callable[[], int]) -> None:
-    """Runs for ever. It collects when the heap has grown by a tenth, and when a busy period has ended."""
+    """Runs for ever. It collects when the heap has grown by a tenth, and when a busy period has ended.
+
+    A collection stops every call for a time that grows with the heap, as with long lists. So after a slow
+    one, the heap may double first.
+    """
     collected_at = seen = requests_served()
-    blocks = sys.getallocatedblocks()
+    blocks, was_slow = sys.getallocatedblocks(), False
     while True:
         await asyncio.sleep(1)
         earlier, seen = seen, requests_served()
         has_become_idle = seen == earlier and seen - collected_at >= BUSY_REQUESTS
-        if has_become_idle or sys.getallocatedblocks() > blocks * 1.1:
+        if has_become_idle or sys.getallocatedblocks() > blocks * (2 if was_slow else 1.1):
+            began = time.thread_time()
             gc.collect()
-            blocks = sys.getallocatedblocks()
-        blocks = min(blocks, sys.getallocatedblocks())
+            blocks, was_slow = sys.getallocatedblocks(), time.thread_time() - began > QUICK_COLLECTION_SECONDS
+        elif not was_slow:
+            blocks = min(blocks, sys.getallocatedblocks())
         if has_become_idle:
             collected_at = seen
             return_freed_memory()

@@ -113,7 +113,7 @@ class Backend:
                 raise
             call = await new_call()
             result = await self.send(call)
-        return self.secrets.redact_list(call.caller, call.credentials, result)
+        return await self.secrets.redact_list(call.caller, call.credentials, result)
 
     def _account_secrets(self, caller: Principal) -> set[str]:
         assert self.accounts

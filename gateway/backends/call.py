@@ -41,8 +41,6 @@ class Call(msgspec.Struct):
     """Passes a notification to the client. Returns False once nobody listens."""
     detectors: frozenset[str] = frozenset()
     """The patterns that are redacted from what comes back on this call."""
-    takes_unparsed: bool = False
-    """Whether a large result may be returned unparsed. See `transports.large_replies`."""
     is_probe: bool = False
     """Whether it only checks that the backend still answers."""
     has_timed_out: Callable[[], bool] = never

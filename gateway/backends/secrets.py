@@ -1,21 +1,24 @@
 """The secrets that the gateway has given one backend, and the redactors that take them out of its output."""
 
+import functools
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from weakref import WeakSet, WeakValueDictionary
 
 from gateway.backends.call import Call
+from gateway.backends.redacting import redacted_error, redacted_notification, redacted_result
 from gateway.base.cache import Cache
 from gateway.base.principal import Principal
 from gateway.config.backends import BackendSettings
 from gateway.config.template import SECRET_FILE_SECONDS, MissingSecret
 from gateway.output.redaction.detectors import Detector
 from gateway.output.redaction.given_secrets import secrets_by_name, secrets_in_credentials
-from gateway.output.redaction.listed_schemas import with_usable_schemas
 from gateway.output.redaction.redactor import Redactor, redactor
-from gateway.protocol.errors import Failure, RpcError
+from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import Json
+from gateway.workers.in_order import InOrder
+from gateway.workers.pool import workers
 
 MAX_REMEMBERED_SECRETS = 64
 """For each user or tenant, beside those in use and those that a running child was started with."""
@@ -95,32 +98,25 @@ class BackendSecrets:
         self._settings = settings
         self._fixed_redactor = None
 
-    def redact_list(self, caller: Principal, credentials: dict[str, str], page: Json) -> Json:
-        redacted = self.redactor(caller, credentials).json(page)
-        if redacted is page:
-            return page
-        if type(redacted.get("tools")) is list:
-            redacted["tools"] = list(map(with_usable_schemas, page["tools"], redacted["tools"]))
-        if "nextCursor" in page:  # It goes back to the backend, and to nobody else.
-            redacted["nextCursor"] = page["nextCursor"]
-        return redacted
+    async def redact_list(self, caller: Principal, credentials: dict[str, str], page: Json) -> Json:
+        redactor = self.redactor(caller, credentials)
+        return await workers.run_if_slow(caller, redacted_result, redactor, page) if redactor.given else page
 
     async def redacting(self, call: Call, run: Callable[[Call], Awaitable[Json]]) -> Json:
         """Runs another replica's call. Only this one knows which secrets its child was started with."""
-        redactor, notify = self.redactor(call.caller, call.credentials), call.notify
-
-        def redact_and_notify(message: Json) -> bool:
-            try:
-                return notify(redactor.json(message))
-            except Failure:
-                return True
-
-        call.notify = redact_and_notify
+        redactor = self.redactor(call.caller, call.credentials)
+        notifications = InOrder(call.caller, functools.partial(redacted_notification, redactor), call.notify)
+        call.notify = notifications.notify
         try:
-            return self.redact_list(call.caller, call.credentials, await run(call))
+            result = await run(call)
         except RpcError as error:
-            error.message, error.data = redactor.text(error.message), redactor.json(error.data)
+            await notifications.flush()
+            error.message, error.data = await workers.run_if_slow(
+                call.caller, redacted_error, redactor, error
+            )
             raise
+        await notifications.flush()
+        return await self.redact_list(call.caller, call.credentials, result)
 
     def redactor(
         self, caller: Principal, credentials: dict[str, str], detectors: tuple[Detector, ...] = ()

@@ -17,6 +17,7 @@ from gateway.policy.disabled import DISABLED
 from gateway.protocol.apps import for_pages_only, is_visible_to, without_page
 from gateway.protocol.messages import Json
 from gateway.protocol.names import public_name
+from gateway.workers.pacing import paced
 
 
 class PageTool(NamedTuple):
@@ -26,22 +27,28 @@ class PageTool(NamedTuple):
     item: Item
 
 
-def page_tools(view: View, listings: Mapping[BackendCatalog, Listing]) -> list[PageTool]:
+async def page_tools(view: View, listings: Mapping[BackendCatalog, Listing]) -> list[PageTool]:
     """The tools of each backend of which the caller can be shown a page.
 
     Those that the policy denies are among them. A page's call for one must be refused, and must not go to
     another backend's tool of the same name.
     """
-    return [
-        PageTool(catalog, item)
-        for catalog, listing in listings.items()
-        if any(view.decide_item(catalog.name, "tools", tool).listed for tool in listing.tools_with_pages)
-        for item in listing.items.values()
-        if is_visible_to("app", item.listed)
-    ]
+    tools = []
+    for catalog, listing in listings.items():
+        if listing.tools_with_pages and await _shows_a_page(view, catalog, listing):
+            items = paced(view.caller, listing.items.values())
+            tools += [PageTool(catalog, item) async for item in items if is_visible_to("app", item.listed)]
+    return tools
 
 
-def fit_pages(
+async def _shows_a_page(view: View, catalog: BackendCatalog, listing: Listing) -> bool:
+    async for tool in paced(view.caller, listing.tools_with_pages):
+        if view.decide_item(catalog.name, "tools", tool).listed:
+            return True
+    return False
+
+
+async def fit_pages(
     view: View, listings: Mapping[BackendCatalog, Listing], listed: dict[str, Json], sources: dict[str, Item]
 ) -> list[Json]:
     """Takes from `listed` the pages whose calls would go astray, and returns the tools under bare names.
@@ -49,19 +56,25 @@ def fit_pages(
     `sources` has the item behind each name in `listed`. Clients look a page's call up in the list before they
     send it on, which is why the bare names are listed too.
     """
-    tools = page_tools(view, listings)
+    tools = await page_tools(view, listings)
+    if not tools:
+        return []
     names = {item: name for name, item in sources.items()}
-    for catalog, item in tools:
+    astray = set()
+    async for catalog, item in paced(view.caller, tools):
         if sources.get(item.name, item) is not item:
             why = f"its calls of {item.name} would reach another tool of that name; set `prefix` on both"
             report_withheld(catalog.name, "its page", "collision", why)
-            for tool in listings[catalog].tools_with_pages:
-                if tool in names:
-                    listed[names[tool]] = without_page(listed[names[tool]])
+            astray.add(catalog)
+    async for tool in paced(
+        view.caller, [tool for each in astray for tool in listings[each].tools_with_pages]
+    ):
+        if tool in names:
+            listed[names[tool]] = without_page(listed[names[tool]])
     counts = Counter(item.name for _, item in tools)
     return [
         for_pages_only(listed[names[item]], item.name)
-        for _, item in tools
+        async for _, item in paced(view.caller, tools)
         if item in names
         and counts[item.name] == 1
         and public_name("", item.name) == item.name

@@ -16,10 +16,11 @@ from gateway.base.principal import Principal
 from gateway.base.tasks import FAILURES, spawn
 from gateway.catalog.items import KINDS
 from gateway.catalog.listings import DATA_KINDS, READ_SECONDS, SERVER, Listing, ListReader
-from gateway.catalog.saved import SAVED_KINDS, SavedLists
+from gateway.catalog.saved import SAVED_KINDS, SavedLists, read_saved_list
 from gateway.config.credential_rights import credential_rights
 from gateway.protocol.errors import Failure, RpcError
 from gateway.protocol.messages import LIST_KINDS, Json, ListKind
+from gateway.workers.pool import workers
 
 log = logging.getLogger(__name__)
 
@@ -204,7 +205,7 @@ class ListCache:
         saved = self._saved if kind in SAVED_KINDS and not (personal or source.user) else None
         try:
             if saved and not entry.read_at:
-                await self._restore(saved, entry, kind, source)
+                await self._restore(saved, entry, context.caller, kind, source)
             before = entry.listing
             for _ in range(3):
                 entry.listing, entry.failure = await self._read(entry, context, kind, source), None
@@ -235,14 +236,14 @@ class ListCache:
             await asyncio.wait(others, timeout=0.25)
         return listing
 
-    async def _restore(self, saved: SavedLists, entry: CachedList, kind: str, source: InstanceKey) -> None:
+    async def _restore(
+        self, saved: SavedLists, entry: CachedList, caller: Principal, kind: str, source: InstanceKey
+    ) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(RESTORE_SECONDS):
-                found = await saved.load(self._pool.name, self._pool.settings, source.tenant, kind)
-            if found:
-                entry.listing = await self._reader.restore(
-                    kind, found.capabilities, found.instructions, found.definitions
-                )
+                text = await saved.load(self._pool.name, self._pool.settings, source.tenant, kind)
+            if text and (found := await workers.run_if_slow(caller, read_saved_list, text)):
+                entry.listing = await self._reader.restore(caller, kind, *found)
 
     def _may_be_warming_up(self, entry: CachedList, source: InstanceKey) -> bool:
         """Whether an empty list would be doubtful: the backend is new, or has lost its tools unannounced."""

@@ -2,18 +2,25 @@
 
 import hashlib
 import logging
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
+
+from msgspec import Raw
 
 from gateway.base.cache import Cache
 from gateway.base.meter import Meter
+from gateway.base.principal import Principal
 from gateway.output.invisible import invisible_text_in
+from gateway.protocol.budget import OverBudget
 from gateway.protocol.mending import mended_definition
 from gateway.protocol.messages import Json, ListKind, encode, object_at, without
 from gateway.protocol.mirrors import Mirror, mirrors_of
 from gateway.protocol.names import MAX_URI_LENGTH, public_name
 from gateway.protocol.schemas import Schema, compile_schema
 from gateway.telemetry.metrics import TOOLS_WITHHELD
+from gateway.workers.pool import workers
+from gateway.workers.unparsed import Unparsed
 
 log = logging.getLogger(__name__)
 
@@ -106,6 +113,53 @@ def _shared_schema(schema: object) -> Schema:
     return _schemas.get(digest) or _schemas.setdefault(digest, compile_schema(schema))
 
 
+class Definitions(NamedTuple):
+    """The definitions of one page as text, so that the event loop parses only the new ones, one by one."""
+
+    text: Raw
+    sizes: list[int]
+    digests: list[bytes]
+
+    @classmethod
+    def of(cls, definitions: list[Any]) -> "Definitions":
+        texts = [encode(each if isinstance(each, dict) else {}) for each in definitions]
+        digests = [hashlib.sha256(text).digest() for text in texts]
+        return cls(Raw(b"".join(texts)), list(map(len, texts)), digests)
+
+    def with_digests(self) -> Iterator[tuple[Unparsed, bytes]]:
+        rest = memoryview(self.text)
+        for size, digest in zip(self.sizes, self.digests, strict=True):
+            yield Unparsed(rest[:size]), digest
+            rest = rest[size:]
+
+
+class _Problem(NamedTuple):
+    """Why a definition is withheld."""
+
+    name: str
+    reason: str
+    why: str
+
+    @classmethod
+    def of(cls, name: str, error: Exception) -> "_Problem":
+        if isinstance(error, ValueError):
+            return cls(name[:MAX_URI_LENGTH], getattr(error, "reason", "invalid"), str(error))
+        return cls(name[:MAX_URI_LENGTH], "internal", f"the gateway failed on it, which is a bug: {error!r}")
+
+
+def _item_of(kind: str, text: Unparsed, prefix: str) -> Item | _Problem:
+    """A job for `workers.run_if_slow`."""
+    definition = text.parse()
+    try:
+        if len(text) > MAX_ITEM_SIZE:
+            raise ValueError(f"it is larger than {MAX_ITEM_SIZE} bytes")
+        return Item(kind, definition, prefix)
+    except OverBudget:
+        raise
+    except Exception as error:
+        return _Problem.of(str(definition.get(KINDS[kind].named_by)), error)
+
+
 class ItemMaker:
     """Equal definitions share one item, however many tenants' and users' lists hold them."""
 
@@ -116,21 +170,18 @@ class ItemMaker:
         self._made: WeakValueDictionary[tuple[str, bytes], Item] = WeakValueDictionary()
         self._withheld: Cache[tuple[str, bytes], bool] = Cache(MAX_REMEMBERED)
 
-    def make(self, kind: str, definition: Json) -> Item | None:
+    async def make(self, caller: Principal, kind: str, text: Unparsed, digest: bytes) -> Item | None:
         """None if it is withheld."""
-        encoded = encode(definition)
-        key = (kind, hashlib.sha256(encoded).digest())
-        item = self._made.get(key)
-        if item is None and not self._withheld.get(key):
-            try:
-                if len(encoded) > MAX_ITEM_SIZE:
-                    raise ValueError(f"it is larger than {MAX_ITEM_SIZE} bytes")
-                item = self._made[key] = Item(kind, definition, self._prefix)
-                self._meter.add(item, len(encoded))
-            except Exception as problem:
-                self._withheld.put(key, True, 3600)
-                withhold(self._backend, str(definition.get(KINDS[kind].named_by)), problem)
-        return item
+        key = (kind, digest)
+        if (known := self._made.get(key)) or self._withheld.get(key):
+            return known
+        made = await workers.run_if_slow(caller, _item_of, kind, text, self._prefix)
+        if isinstance(made, _Problem):
+            self._withheld.put(key, True, 3600)
+            report_withheld(self._backend, *made)
+            return None
+        self._meter.add(made, len(text))
+        return self._made.setdefault(key, made)  # Another list may have made it meanwhile.
 
 
 _reported: Cache[tuple[str, str, str], bool] = Cache(MAX_REMEMBERED)
@@ -138,10 +189,7 @@ _reported: Cache[tuple[str, str, str], bool] = Cache(MAX_REMEMBERED)
 
 def withhold(backend: str, name: str, problem: Exception) -> None:
     """Reports a definition that could not be handled. It must not cost a client any other."""
-    if isinstance(problem, ValueError):
-        report_withheld(backend, name, getattr(problem, "reason", "invalid"), str(problem))
-    else:
-        report_withheld(backend, name, "internal", f"the gateway failed on it, which is a bug: {problem!r}")
+    report_withheld(backend, *_Problem.of(name, problem))
 
 
 def report_withheld(backend: str, name: str, reason: str, why: str) -> None:

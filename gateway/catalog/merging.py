@@ -1,6 +1,7 @@
 """One list made of all the backends' lists, holding what the caller may see."""
 
 from collections import Counter
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 from gateway.auth.context import CallerContext
@@ -15,6 +16,8 @@ from gateway.policy.decision import Decision
 from gateway.policy.labels import Labels
 from gateway.protocol.apps import is_page
 from gateway.protocol.messages import Json, without
+from gateway.workers.pacing import paced
+from gateway.workers.pool import workers
 
 _Listings = dict[BackendCatalog, Listing]
 
@@ -27,6 +30,8 @@ class MergedList:
     ttl_ms: int = 0
     """The shortest of the backends' own hints, or 0 if any backend is missing."""
     all_backends_down: bool = False
+    largest_size: int = 0
+    """About that of the largest definition, in bytes."""
     has_paging: bool = False
     """Whether any of these has `overflow: page`."""
     tools_for_pages: list[Json] = field(default_factory=list)
@@ -41,68 +46,74 @@ async def merged_list(view: View, context: CallerContext, kind: str) -> MergedLi
     catalogs = view.backends_offering(capability)
     listings = await read_listings(context, catalogs, kind, view.config.settings.server.list_timeout)
     if kind in DATA_KINDS:
-        merged = _by_uri(view, listings, kind)
+        merged = await _by_uri(view, listings, kind)
     elif kind == "resourceTemplates":
-        merged = MergedList(_templates(view, listings))
+        merged = MergedList(await _templates(view, listings))
     else:
-        merged = merge_named(view, listings, "tools" if kind == "tools" else "prompts")
+        merged = await merge_named(view, listings, "tools" if kind == "tools" else "prompts")
     merged.all_backends_down = bool(catalogs) and not listings
+    merged.largest_size = max((listing.largest_size for listing in listings.values()), default=0)
     if len(listings) == len(catalogs):
         hints = [listing.ttl_ms for listing in listings.values() if listing.declares(kind)]
         merged.ttl_ms = min(hints, default=0)
     return merged
 
 
-def merge_named(view: View, listings: _Listings, kind: NamedKind) -> MergedList:
+def _paced_items(view: View, listings: _Listings) -> AsyncIterator[tuple[BackendCatalog, Item]]:
+    items = ((catalog, item) for catalog, listing in listings.items() for item in listing.items.values())
+    return paced(view.caller, items)
+
+
+async def merge_named(view: View, listings: _Listings, kind: NamedKind) -> MergedList:
     listed: dict[str, Json] = {}
     sources: dict[str, Item] = {}
     has_paging = False
-    for catalog, listing in listings.items():
-        is_renamed = view.overrides(catalog.name) is not None or view.is_alone(catalog.name)
-        for name, item in listing.items.items():
-            decision = view.decide_item(catalog.name, kind, item)
-            if not decision.listed:
+    renaming = {
+        each for each in listings if view.overrides(each.name) is not None or view.is_alone(each.name)
+    }
+    async for catalog, item in _paced_items(view, listings):
+        name = item.public
+        decision = view.decide_item(catalog.name, kind, item)
+        if not decision.listed:
+            continue
+        if catalog in renaming:
+            name = view.name_of(catalog, item)
+            if view.find(catalog, listings[catalog], name) is not item:
+                report_withheld(catalog.name, name, "collision", "`overrides` gives its name to another")
                 continue
-            if is_renamed:
-                name = view.name_of(catalog, item)
-                if view.find(catalog, listing, name) is not item:
-                    report_withheld(catalog.name, name, "collision", "`overrides` gives its name to another")
-                    continue
-            if name in listed:
-                report_withheld(
-                    catalog.name, name, "collision", "an earlier backend has this name; set `prefix`"
-                )
-                continue
-            try:
-                listed[name] = view.definition_of(catalog, item, decision)
-            except Exception as problem:
-                withhold(catalog.name, name, problem)
-                continue
-            sources[name] = item
-            if decision.grant.overflow == "page":
-                has_paging = True
-    tools_for_pages = fit_pages(view, listings, listed, sources)
+        if name in listed:
+            report_withheld(catalog.name, name, "collision", "an earlier backend has this name; set `prefix`")
+            continue
+        try:
+            listed[name] = view.definition_of(catalog, item, decision)
+        except Exception as problem:
+            withhold(catalog.name, name, problem)
+            continue
+        sources[name] = item
+        if decision.grant.overflow == "page":
+            has_paging = True
+    tools_for_pages = await fit_pages(view, listings, listed, sources)
     return MergedList(list(listed.values()), has_paging=has_paging, tools_for_pages=tools_for_pages)
 
 
-def _by_uri(view: View, listings: _Listings, kind: str) -> MergedList:
+async def _by_uri(view: View, listings: _Listings, kind: str) -> MergedList:
     """Resources, or skills."""
     listed: list[Json] = []
     merged = MergedList(listed)
-    for catalog, listing in listings.items():
-        for uri, item in listing.items.items():
-            _, decisions = view.decide_resource(uri)
-            if catalog.name not in decisions or not decisions[catalog.name].listed:
-                continue
-            if sum(uri in other.items for rival, other in listings.items() if rival.name in decisions) > 1:
-                report_withheld(catalog.name, uri, "collision", "another backend has this URI too")
-            elif kind == "resources":
-                decision = decisions[catalog.name]
-                listed.append(listed_resource(view, catalog, item, decision))
-                if listing_marks(uri, decision):
-                    merged.untrusted[catalog.name, decision.labels.private] = decision.labels
-            elif skill := served_skill(view, catalog, item):
-                listed.append(skill)
+    async for catalog, item in _paced_items(view, listings):
+        uri = item.name
+        _, decisions = view.decide_resource(uri)
+        if catalog.name not in decisions or not decisions[catalog.name].listed:
+            continue
+        if sum(uri in other.items for rival, other in listings.items() if rival.name in decisions) > 1:
+            report_withheld(catalog.name, uri, "collision", "another backend has this URI too")
+        elif kind == "resources":
+            decision = decisions[catalog.name]
+            listed.append(await listed_resource(view, catalog, item, decision))
+            if listing_marks(uri, decision):
+                merged.untrusted[catalog.name, decision.labels.private] = decision.labels
+        elif skill := await served_skill(view, catalog, item):
+            listed.append(skill)
     return merged
 
 
@@ -115,20 +126,20 @@ def listing_marks(uri: str, decision: Decision) -> bool:
     return decision.labels.untrusted and not is_page(uri)
 
 
-def listed_resource(view: View, catalog: BackendCatalog, item: Item, decision: Decision) -> Json:
+async def listed_resource(view: View, catalog: BackendCatalog, item: Item, decision: Decision) -> Json:
     if not decision.grant.redact:
         return item.listed
     # The URI stays as it is, or the resource could not be read.
     redactor = catalog.backend.secrets.redactor(view.caller, {}, decision.grant.redact)
-    return redactor.json(without(item.listed, "uri")) | {"uri": item.name}
+    described = await workers.run_if_slow(view.caller, redactor.json, without(item.listed, "uri"))
+    return described | {"uri": item.name}
 
 
-def _templates(view: View, listings: _Listings) -> list[Json]:
+async def _templates(view: View, listings: _Listings) -> list[Json]:
     """A template that two backends have is left out, since a completion for it could not be routed."""
     items = [
         item
-        for catalog, listing in listings.items()
-        for item in listing.items.values()
+        async for catalog, item in _paced_items(view, listings)
         if view.decide_template(catalog.name, item.name).listed
     ]
     counts = Counter(item.name for item in items)

@@ -178,7 +178,7 @@ class Router:
         listings = await self._known_tools(view, context)
         targets = [
             Target.of(catalog, context, view.decide_item(catalog.name, "tools", item), item.name, item)
-            for catalog, item in page_tools(view, listings)
+            for catalog, item in await page_tools(view, listings)
             if item.name == name
         ]
         visible = [

@@ -4,15 +4,21 @@ import hashlib
 import logging
 import zlib
 from asyncio import to_thread
+from typing import Any
 
 import msgspec
 
 from gateway.backends.restart_file import RestartFile
 from gateway.base.sealing import Sealer
+from gateway.catalog.items import Definitions
 from gateway.catalog.listings import SERVER, Listing
 from gateway.cluster.store import Store, StoreDown
 from gateway.config.backends import BackendSettings
-from gateway.protocol.messages import Json, decode, encode
+from gateway.protocol.large_json import Piece, encode_in_pieces
+from gateway.protocol.messages import Json
+from gateway.workers.in_flight import Owner
+from gateway.workers.pacing import encoded_list
+from gateway.workers.unparsed import Unparsed
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +37,7 @@ class SavedList(msgspec.Struct):
     version: int
     capabilities: Json
     instructions: str
-    definitions: list[Json]
+    definitions: Any
 
 
 class SavedLists:
@@ -48,8 +54,9 @@ class SavedLists:
         self, backend: str, settings: BackendSettings, tenant: str, kind: str, listing: Listing
     ) -> None:
         definitions = [item.definition for item in listing.items.values()]
-        saved = SavedList(1, listing.capabilities, listing.instructions, definitions)
-        packed = await to_thread(zlib.compress, encode(saved))
+        encoded = await encoded_list(Owner(tenant, ""), definitions, listing.largest_size)
+        saved = SavedList(1, listing.capabilities, listing.instructions, encoded)
+        packed = await to_thread(_compressed, encode_in_pieces(saved))
         if len(packed) > MAX_SAVED_SIZE:
             return
         key = f"{kind}/{tenant}"
@@ -59,17 +66,29 @@ class SavedLists:
         except StoreDown as down:
             log.debug("backend %s: its %s list was not saved: %s", backend, kind, down.detail)
 
-    async def load(self, backend: str, settings: BackendSettings, tenant: str, kind: str) -> SavedList | None:
+    async def load(self, backend: str, settings: BackendSettings, tenant: str, kind: str) -> Unparsed | None:
+        """Returns the text for `read_saved_list`."""
         key = f"{kind}/{tenant}"
         try:
             sealed = await self._storage.get(f"lists/{backend}", key)
         except StoreDown:
             return None
         packed = self._sealer.open(sealed or b"", "list", backend, key, _launch_digest(settings))
-        if packed is None:
-            return None
-        saved = decode(zlib.decompress(packed))
-        return msgspec.convert(saved, SavedList) if saved["version"] == 1 else None
+        return None if packed is None else Unparsed(await to_thread(zlib.decompress, packed))
+
+
+def read_saved_list(text: Unparsed) -> tuple[Json, str, Definitions] | None:
+    """A job for `workers.run_if_slow`. Returns the capabilities, the instructions and the definitions."""
+    parsed = text.parse()
+    if parsed["version"] != 1:
+        return None
+    saved = msgspec.convert(parsed, SavedList)
+    return saved.capabilities, saved.instructions, Definitions.of(saved.definitions)
+
+
+def _compressed(pieces: list[Piece]) -> bytes:
+    compressor = zlib.compressobj()
+    return b"".join(map(compressor.compress, pieces)) + compressor.flush()
 
 
 def _launch_digest(settings: BackendSettings) -> str:

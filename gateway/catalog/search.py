@@ -62,8 +62,9 @@ class ToolSearch:
         listings = await read_listings(context, catalogs, "tools", view.config.settings.server.list_timeout)
         known = self._remembered.get(view.caller)
         if known is None or not _is_current(known, view, listings):
-            merged = merge_named(view, listings, "tools")
-            known = _Remembered(view.config.version, view.config.disabled, [*listings.values()], merged)
+            version, disabled = view.config.version, view.config.disabled  # They may change while it merges.
+            merged = await merge_named(view, listings, "tools")
+            known = _Remembered(version, disabled, [*listings.values()], merged)
             self._remembered.put(view.caller, known, CALLER_SECONDS)
         known.merged.all_backends_down = bool(catalogs) and not listings
         return known.merged

@@ -5,15 +5,17 @@ from gateway.catalog.items import Item, report_withheld
 from gateway.catalog.view import View
 from gateway.protocol.messages import Json
 from gateway.protocol.skills import DYNAMIC, files_of
+from gateway.workers.pacing import paced
+from gateway.workers.pool import workers
 
 
-def served_skill(view: View, catalog: BackendCatalog, skill: Item) -> Json | None:
+async def served_skill(view: View, catalog: BackendCatalog, skill: Item) -> Json | None:
     """None if the caller may not see the skill. Files that they may not read are left out of it."""
     decision = view.decide_uri(catalog.name, skill.name)
     if not (decision.listed and view.shows_skill(catalog.name, skill)):
         return None
     files, decisions = [], [decision]
-    for file in files_of(skill.listed):
+    async for file in paced(view.caller, files_of(skill.listed)):
         file_decision = view.decide_uri(catalog.name, file["uri"])
         if file_decision.listed:
             files.append(file)
@@ -27,7 +29,7 @@ def served_skill(view: View, catalog: BackendCatalog, skill: Item) -> Json | Non
         # What redaction will leave of a file is not known until the file is read.
         redactor = catalog.backend.secrets.redactor(view.caller, {}, decision.grant.redact)
         return skill.listed | {
-            "frontmatter": redactor.data(skill.listed["frontmatter"]),
+            "frontmatter": await workers.run_if_slow(view.caller, redactor.data, skill.listed["frontmatter"]),
             "resources": DYNAMIC,
         }
     if skill.listed["resources"] == DYNAMIC:

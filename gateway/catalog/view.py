@@ -147,10 +147,11 @@ class View(msgspec.Struct, frozen=True):
     def find(self, catalog: BackendCatalog, listing: Listing, name: str) -> Item | None:
         """The tool or prompt that the caller would know by this name, whatever the decision on it."""
         overrides = self.config.policies.overrides.get(catalog.name)
-        is_alone = self.caller.endpoint == catalog.name
-        prefixed = public_name(catalog.backend.prefix, name) if is_alone else name
+        if self.caller.endpoint != catalog.name:
+            return overrides.find(listing.items, name) if overrides else listing.items.get(name)
+        prefixed = public_name(catalog.backend.prefix, name)
         item = overrides.find(listing.items, prefixed) if overrides else listing.items.get(prefixed)
-        return None if is_alone and item and self.name_of(catalog, item) != name else item
+        return item if item and self.name_of(catalog, item) == name else None
 
     def definition_of(self, catalog: BackendCatalog, item: Item, decision: Decision) -> Json:
         """The tool or prompt as it is listed for the caller."""

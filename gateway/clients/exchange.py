@@ -5,7 +5,8 @@ from contextlib import suppress
 
 from gateway.auth.context import CallerContext
 from gateway.clients.envelope import ClientMessage
-from gateway.pipeline.request import ClientChannel, EncodedResult, Request, RequestControl, Result
+from gateway.pipeline.encoded_result import EncodedResult
+from gateway.pipeline.request import ClientChannel, Request, RequestControl, Result
 from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import Json, response
 from gateway.web.reply import Reply

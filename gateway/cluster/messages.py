@@ -177,6 +177,21 @@ class ForwardMessage(Message, frozen=True, kw_only=True):
     sender: str = msgspec.field(name="from")
     number: int
     """Chosen by the replica that forwarded the call."""
+    reads_parts: bool = False
+    """Whether its sender knows `ForwardedPart`. The first release does not."""
+    transfer: int | None = None
+    """If set, the parts of this transfer have come first, and hold this message's large value."""
+
+
+class ForwardedPart(Message, frozen=True, kw_only=True):
+    """A slice of the JSON text of a large value. Sealing and sending it whole would hold up other calls."""
+
+    sender: str
+    transfer: int
+    """Chosen by the sender."""
+    size: int
+    """That of the whole text."""
+    data: bytes
 
 
 class CallContent(msgspec.Struct, frozen=True, kw_only=True):
@@ -268,6 +283,7 @@ _FORMATS: dict[type[Message], tuple[str, str | None]] = {
     ForwardedNotification: ("forward", "notification"),
     ForwardedResult: ("forward", "result"),
     ForwardedError: ("forward", "error"),
+    ForwardedPart: ("part", None),
 }
 """The topic of each class, and the field that tells it from the others of that topic."""
 

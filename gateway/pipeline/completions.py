@@ -8,14 +8,13 @@ from gateway.pipeline.sending import Sender
 from gateway.policy.live_config import LiveConfig
 from gateway.protocol.errors import Refusal
 from gateway.protocol.messages import Json, object_at
-from gateway.workers.pool import WorkerPool
+from gateway.workers.pool import workers
 
 
 class Completions:
     """The handler. A completion does not count against the rate of what is being typed for."""
 
-    def __init__(self, config: LiveConfig, router: Router, sender: Sender, workers: WorkerPool) -> None:
-        self._workers = workers
+    def __init__(self, config: LiveConfig, router: Router, sender: Sender) -> None:
         self._config = config
         self._router = router
         self._sender = sender
@@ -32,7 +31,9 @@ class Completions:
         decision = target.decision
         data = data_folder_for(self._config.settings, request.caller, target) if decision.needs_data else ""
         other_arguments = object_at(object_at(request.params, "context"), "arguments")
-        context = decision.checked_completion(argument, other_arguments, request.caller, data)
+        context = await workers.run_if_slow(
+            request.caller, decision.checked_completion, argument, other_arguments, request.caller, data
+        )
         server = await target.catalog.listing(request, SERVER)
         if context is None or not decision.allowed or "completions" not in server.capabilities:
             return {"resultType": "complete", "completion": {"values": []}}
@@ -43,7 +44,7 @@ class Completions:
         if context:
             params["context"] = {"arguments": context}
         answer = await self._sender.send(request, target, params)
-        return await answer.output.final_result(answer.result, self._workers)
+        return await answer.output.final_result(answer.result)
 
     async def _find(self, request: Request, ref: Json) -> Target:
         """A completion may name a prompt, a resource template or a single resource."""

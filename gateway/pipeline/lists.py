@@ -6,11 +6,14 @@ from gateway.catalog.merging import merged_list
 from gateway.catalog.view import Views
 from gateway.pipeline.builtin import search
 from gateway.pipeline.builtin.registry import BuiltinTools
+from gateway.pipeline.encoded_result import EncodedResult
 from gateway.pipeline.flows.tracker import FlowTracker
-from gateway.pipeline.request import Request
+from gateway.pipeline.request import Request, Result
 from gateway.pipeline.result_filter import MAX_TTL_MS
 from gateway.protocol.errors import UNAVAILABLE, Failure, Refusal
+from gateway.protocol.large_json import LargeJson, encode_in_pieces
 from gateway.protocol.messages import APPS, LEGACY, MODERN, Json, object_at
+from gateway.workers.pacing import BYTES_AT_A_TIME, encoded_list
 
 _KIND_OF_METHOD = {listed.method: kind for kind, listed in KINDS.items()}
 
@@ -27,7 +30,7 @@ class Lists:
         description = await describe(self._views.of(request), request)
         return _cacheable({"supportedVersions": [MODERN, *LEGACY]} | description, 0)
 
-    async def list_items(self, request: Request) -> Json:
+    async def list_items(self, request: Request) -> Result:
         if request.params.get("cursor"):
             raise Refusal("malformed", "Unknown cursor: every list comes as one page.")
         kind = _KIND_OF_METHOD[request.method]
@@ -45,7 +48,18 @@ class Lists:
             definitions = [tool for tool in definitions if tool["name"] not in builtin] + [*builtin.values()]
         if merged.all_backends_down and not definitions:
             raise Failure("backend_down", "No backend is available. Try again later.", code=UNAVAILABLE)
-        return _cacheable({kind: definitions}, min(merged.ttl_ms, MAX_TTL_MS))
+        result = _cacheable({kind: definitions}, min(merged.ttl_ms, MAX_TTL_MS))
+        if len(definitions) * merged.largest_size <= BYTES_AT_A_TIME:
+            return result
+        return await _encoded_gradually(request, result, kind, merged.largest_size)
+
+
+async def _encoded_gradually(request: Request, result: Json, kind: str, largest_size: int) -> EncodedResult:
+    shape = request.channel.shape
+    encoded = await encoded_list(
+        request.caller, result[kind], largest_size, lambda part: shape({kind: part})[kind]
+    )
+    return EncodedResult(LargeJson(*encode_in_pieces(shape(result | {kind: []}) | {kind: encoded})))
 
 
 def _cacheable(result: Json, ttl_ms: int) -> Json:

@@ -5,32 +5,21 @@ import secrets
 from typing import NamedTuple
 
 import msgspec
+from msgspec import Raw
 
 from gateway.base.principal import Principal
 from gateway.base.sealing import Sealer
 from gateway.cluster.caps import put_within
 from gateway.cluster.store import Store
-from gateway.output.bounds import split_pages
-from gateway.protocol.errors import Failure
-from gateway.protocol.messages import encode
+from gateway.pipeline.page_bundles import ALL_BUNDLES, TENANT_BUNDLES, USER_BUNDLES, Bundle
+from gateway.workers.pacing import paced
 
 READ_MORE = "read_more"
 KEEP_SECONDS = 600
-BUNDLE_SIZE = 256 * 2**10
-"""Pages are kept in bundles of about this size, so that counting bundles bounds memory."""
-USER_BUNDLES, TENANT_BUNDLES, ALL_BUNDLES = 256, 512, 1024
 
 _NAMESPACE = "pages"
 _CURSOR = re.compile(r"([0-9a-f]{16})-([0-9]{1,4})-([0-9]{1,6})")
 """The id of the result, the number of the bundle, and the number of the page within it."""
-
-
-class _Bundle(msgspec.Struct):
-    """Consecutive pages of one result, stored as one value."""
-
-    tool: str
-    pages: list[str]
-    last: bool
 
 
 class Page(NamedTuple):
@@ -60,32 +49,15 @@ class PageStore:
         self._store = store
         self._sealer = sealer
 
-    async def keep(
-        self, caller: Principal, result_id: str, tool: str, text: str, page_size: int, untrusted_from: str
-    ) -> None:
-        bundles: list[list[str]] = []
-        bundle_size = 0
-        for page in split_pages(text, min(page_size, BUNDLE_SIZE), untrusted_from):
-            size = len(encode(page))
-            if not bundles or bundle_size + size > BUNDLE_SIZE:
-                bundles.append([])
-                bundle_size = 0
-            bundles[-1].append(page)
-            bundle_size += size
-        if len(bundles) > USER_BUNDLES:
-            raise Failure(
-                "output_size",
-                "The result is too large to keep in pages. The tool did run. Ask for less at a time.",
-            )
+    async def keep(self, caller: Principal, result_id: str, bundles: list[Raw]) -> None:
         caps = [
             (f"{_NAMESPACE}/user/{caller.key}", USER_BUNDLES),
             (f"{_NAMESPACE}/tenant/{caller.tenant}", TENANT_BUNDLES),
             (_NAMESPACE, ALL_BUNDLES),
         ]
-        for number, pages in enumerate(bundles):
+        async for number, bundle in paced(caller, enumerate(bundles)):
             key = f"{result_id}-{number}"
-            bundle = _Bundle(tool, pages, last=pages is bundles[-1])
-            sealed = self._sealer.seal(encode(bundle), _NAMESPACE, caller.key_at_endpoint, key)
+            sealed = self._sealer.seal(bytes(bundle), _NAMESPACE, caller.key_at_endpoint, key)
             await put_within(self._store, caps, key, sealed, KEEP_SECONDS)
 
     async def read(self, caller: Principal, cursor: str) -> Page | None:
@@ -98,7 +70,7 @@ class PageStore:
         plain = self._sealer.open(
             await self._store.get(_NAMESPACE, key) or b"", _NAMESPACE, caller.key_at_endpoint, key
         )
-        bundle = msgspec.json.decode(plain, type=_Bundle) if plain else None
+        bundle = msgspec.json.decode(plain, type=Bundle) if plain else None
         if bundle is None or page >= len(bundle.pages):
             return None
         next_cursor: str | None

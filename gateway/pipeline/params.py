@@ -12,7 +12,7 @@ from gateway.protocol.errors import Refusal
 from gateway.protocol.messages import Json, is_id
 from gateway.protocol.questions import relayed_answers
 from gateway.sandbox.folders import data_folder
-from gateway.workers.large_requests import UnparsedArguments, parse_arguments
+from gateway.workers.large_requests import UnparsedArguments
 
 _KNOWN = frozenset(
     {"name", "uri", "arguments", "_meta", "inputResponses", "requestState", "ref", "argument", "context"}
@@ -63,11 +63,10 @@ def passed_on(request: Request, relay: Set[str]) -> Json:
     return params
 
 
-def arguments_of(request: Request) -> Any:
-    """The arguments as the client gave them. Large ones are parsed on the event loop, so ask sparingly."""
-    given = request.params.get("arguments")
+def arguments_in(given: Any) -> Any:
+    """A call's arguments as the client gave them. They may be large, so only a job should call this."""
     if type(given) is UnparsedArguments:
-        return parse_arguments(given.json)
+        return given.parse()
     return {} if given is None else given
 
 

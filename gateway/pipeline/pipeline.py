@@ -9,7 +9,8 @@ from gateway.base.tasks import spawn
 from gateway.cluster.events import RevocationsChanged
 from gateway.cluster.limits import caller_limits, refusal_for
 from gateway.cluster.store import Store
-from gateway.pipeline.request import BackendCall, EncodedResult, Handler, Request, RequestControl, Result
+from gateway.pipeline.encoded_result import EncodedResult
+from gateway.pipeline.request import BackendCall, Handler, Request, RequestControl, Result
 from gateway.protocol.errors import FORBIDDEN, METHOD_NOT_FOUND, Failure, Refusal, RpcError
 from gateway.protocol.messages import tool_error
 

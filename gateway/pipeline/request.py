@@ -11,18 +11,10 @@ from gateway.auth.context import CallerContext
 from gateway.backends.backend import Backend
 from gateway.backends.call import Call
 from gateway.cluster.store import LimitSet
+from gateway.pipeline.encoded_result import EncodedResult
 from gateway.protocol.errors import Failure, RpcError
-from gateway.protocol.large_json import LargeJson
 from gateway.protocol.messages import Json, RequestId
 from gateway.workers.in_flight import Reservation
-
-
-class EncodedResult(msgspec.Struct, frozen=True):
-    """A finished result, which cannot be edited. The bytes whose size was checked are the ones sent."""
-
-    json: msgspec.Raw | LargeJson
-    is_error: bool
-
 
 Result: TypeAlias = Json | EncodedResult
 

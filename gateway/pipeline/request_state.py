@@ -9,14 +9,12 @@ import msgspec
 from gateway.base.sealing import Sealer
 from gateway.catalog.routing import Target
 from gateway.cluster.store import Store
-from gateway.pipeline.params import arguments_of
+from gateway.pipeline.params import arguments_in
 from gateway.pipeline.request import Request
 from gateway.protocol.errors import Failure, Refusal
 from gateway.protocol.messages import canonical, encode
 from gateway.telemetry.record import Approver
-from gateway.workers.jobs import Payload
-from gateway.workers.large_requests import UnparsedArguments, parse_arguments
-from gateway.workers.pool import WorkerPool
+from gateway.workers.pool import workers
 
 MAX_ROUNDS = 100
 MAX_OPEN_STATES = 256
@@ -57,8 +55,7 @@ FIRST_ROUND = RequestState()
 class RequestStates:
     """A sealed state opens only for the same user, endpoint, backend, method, name and arguments."""
 
-    def __init__(self, store: Store, sealer: Sealer, workers: WorkerPool) -> None:
-        self._workers = workers
+    def __init__(self, store: Store, sealer: Sealer) -> None:
         self._store = store
         self._sealer = sealer
 
@@ -95,11 +92,7 @@ class RequestStates:
         return f"states/{self._store.epoch}/{request.caller.key}"
 
     async def _binding(self, request: Request, target: Target) -> tuple[str, ...]:
-        given = request.params.get("arguments")
-        if type(given) is UnparsedArguments:
-            digest, _ = await self._workers.run(request.caller, _digest_of_json, given.json)
-        else:
-            digest = _digest(arguments_of(request))
+        digest = await workers.run_if_slow(request.caller, _digest, request.params.get("arguments"))
         return (
             "state",
             request.caller.key_at_endpoint,
@@ -110,10 +103,5 @@ class RequestStates:
         )
 
 
-def _digest(arguments: object) -> str:
-    return hashlib.sha256(canonical(arguments)).hexdigest()
-
-
-def _digest_of_json(json: Payload) -> tuple[str, Payload]:
-    """A worker's job."""
-    return _digest(parse_arguments(json)), b""
+def _digest(given: object) -> str:
+    return hashlib.sha256(canonical(arguments_in(given))).hexdigest()

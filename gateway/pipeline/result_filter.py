@@ -5,18 +5,20 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from gateway.backends.transports.large_replies import parse_result
 from gateway.output.bounds import Bounded, bound_result
 from gateway.output.content import with_note
 from gateway.output.invisible import visible_json
 from gateway.output.redaction.redactor import Redactor
+from gateway.pipeline.encoded_result import EncodedResult
+from gateway.pipeline.page_bundles import encoded_bundles
 from gateway.protocol.apps import embeds_page, is_page
 from gateway.protocol.errors import INTERNAL_ERROR, Failure, RpcError
 from gateway.protocol.mending import mended_result
-from gateway.protocol.messages import Json, decode, encode
+from gateway.protocol.messages import Json, encode
 from gateway.protocol.schemas import Schema
 from gateway.protocol.skills import digests_in
-from gateway.workers.jobs import Payload
+from gateway.workers.jobs import as_json
+from gateway.workers.unparsed import UNPARSED, unparsed_in, whole
 
 MAX_TTL_MS = 60_000
 """The longest that a client is told to cache anything, since a policy can change at any time."""
@@ -38,6 +40,14 @@ class ResourceRules(NamedTuple):
     may_be_cached: bool
 
 
+class Paging(NamedTuple):
+    """What matters only under `overflow: page`."""
+
+    tool: str
+    page_size: int
+    how_to_read_on: str
+
+
 class ResultFilter(msgspec.Struct):
     """All that is to be done to the result of one call."""
 
@@ -49,14 +59,29 @@ class ResultFilter(msgspec.Struct):
     output_schema: Schema | None
     untrusted_from: str
     """The backend's name if its output is to be framed."""
-    how_to_read_on: str = ""
+    paging: Paging | None = None
     restart_notice: str = ""
     resource: ResourceRules | None = None
 
-    def apply(self, result: Json) -> Bounded:
-        """Raises Failure if the result must be withheld."""
-        if not self.restart_notice:
-            return self._redacted_and_bounded(result, self.limit)
+    def apply(self, result: Json) -> EncodedResult:
+        """Takes a result or its outline. Raises Failure if it must be withheld."""
+        if UNPARSED in result and unparsed_in(result):
+            result = whole(result)
+            if result.get("resultType", "complete") != "complete":
+                raise NotFinal
+        if self.restart_notice:
+            bounded = self._with_restart_notice(result)
+        else:
+            bounded = self._redacted_and_bounded(result, self.limit)
+        filtered = EncodedResult(
+            as_json(bounded.encoded), bool(bounded.result.get("isError")), bounded.redactions, bounded.cut
+        )
+        if bounded.rest and self.paging:
+            tool, page_size, _ = self.paging
+            filtered.bundles = encoded_bundles(tool, bounded.rest, page_size, self.untrusted_from)
+        return filtered
+
+    def _with_restart_notice(self, result: Json) -> Bounded:
         # The notice is the gateway's own, so it is neither cut nor marked as untrusted, and never lost.
         room = len(encode({"type": "text", "text": self.restart_notice})) + 1
         try:
@@ -90,7 +115,7 @@ class ResultFilter(msgspec.Struct):
             overflow=self.overflow,
             output_schema=self.output_schema,
             untrusted_from=untrusted_from,
-            how_to_read_on=self.how_to_read_on,
+            how_to_read_on=self.paging.how_to_read_on if self.paging else "",
         )
         if bounded.cut and self._is_useless_if_cut(result):
             raise Failure(
@@ -131,24 +156,3 @@ class ResultFilter(msgspec.Struct):
             hint = result.get("ttlMs") if self.resource.may_be_cached else 0
             result["ttlMs"] = min(max(hint, 0), MAX_TTL_MS) if type(hint) is int else 0
         result["cacheScope"] = "private"
-
-
-def filter_json(json: Payload, result_filter: ResultFilter) -> tuple[Bounded, Payload]:
-    """A worker's job, for a result that has proved slow to filter."""
-    return _split(result_filter.apply(decode(json)))
-
-
-def filter_response(
-    json: Payload, request_id: int, result_type: str | None, result_filter: ResultFilter
-) -> tuple[Bounded, Payload]:
-    """A worker's job, for a large response. `result_type` is the one that its adapter has set, if any."""
-    result = parse_result(json, request_id)
-    if (result_type or result.get("resultType", "complete")) != "complete":
-        raise NotFinal
-    return _split(result_filter.apply(result))
-
-
-def _split(bounded: Bounded) -> tuple[Bounded, Payload]:
-    """The result goes back as the payload. Of its parsed form, the gateway needs only `isError`."""
-    outline = {"isError": bool(bounded.result.get("isError"))}
-    return msgspec.structs.replace(bounded, result=outline, encoded=b""), bounded.encoded

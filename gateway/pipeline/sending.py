@@ -20,8 +20,6 @@ from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import TASK_METHODS, Json
 from gateway.protocol.questions import ASKING_METHODS
 
-_FILTERED_IN_WORKERS = ("tools/call", "prompts/get", "resources/read")
-
 
 class BackendAnswer(msgspec.Struct, frozen=True):
     """A backend's result as it came. It must pass through `output` before a client gets any of it."""
@@ -61,7 +59,6 @@ class Sender:
             call = await target.backend.new_call(request, target.instance_key, request.method, params)
             output = Output(request, target, call, self._pages)
             call.capabilities, call.log_level = channel.capabilities, channel.log_level
-            call.takes_unparsed = request.method in _FILTERED_IN_WORKERS
             call.session, call.param_headers = request.session, headers
             call.has_timed_out = control.has_timed_out
             if grant.redact:
@@ -87,7 +84,7 @@ class Sender:
             except RpcError as error:
                 if output.is_checked:
                     await check_error(self._checks, request, target, output, error)
-                raise output.error(error) from None
+                raise await output.error(error) from None
         finally:
             deadline.cancel()
             control.running = None
@@ -95,6 +92,8 @@ class Sender:
             request.audit.record.backend_ms += seconds * 1000
         if isinstance(state := result.get("requestState"), str):  # The backend waits for an answer.
             control.cleanup_call = BackendCall(target.backend, call.then(ABANDON, {"requestState": state}))
+        if output.notifications:
+            await output.notifications.flush()
         if output.is_checked:
             await check_result(self._checks, request, target, output, result)
         return BackendAnswer(result, output, call, seconds)

@@ -17,6 +17,7 @@ from gateway.pipeline.steps.limit import count_against_rates
 from gateway.protocol.errors import Refusal
 from gateway.protocol.messages import Json, object_at
 from gateway.protocol.skills import skills_offer
+from gateway.workers.pacing import paced
 
 _NOT_CACHEABLE = {"resultType": "complete", "ttlMs": 0, "cacheScope": "private"}
 
@@ -44,10 +45,10 @@ class Skills:
             raise bad_reply(f"a skill that cannot be served: {problem}") from None
         if skill.name != target.name:
             raise bad_reply("another skill than the one that was asked for")
-        served = served_skill(self._views.of(request), target.catalog, skill)
+        served = await served_skill(self._views.of(request), target.catalog, skill)
         if served is None:
             raise _not_found(request)
-        return answer.output.whole({"skill": served}) | _NOT_CACHEABLE
+        return await answer.output.uncut({"skill": served}) | _NOT_CACHEABLE
 
     async def read_directory(self, request: Request) -> Json:
         uri, cursor = request.params.get("uri"), request.params.get("cursor")
@@ -65,7 +66,7 @@ class Skills:
         page: Json = {"resources": await self._visible(request, target, children)}
         if isinstance(answer.result.get("nextCursor"), str):
             page["nextCursor"] = answer.result["nextCursor"]
-        return answer.output.whole(page) | {"resultType": "complete"}
+        return await answer.output.uncut(page) | {"resultType": "complete"}
 
     async def _send(self, request: Request, target: Target, params: Json) -> BackendAnswer:
         await count_against_rates(self._store, request, target)
@@ -82,7 +83,7 @@ class Skills:
 
     async def _visible(self, request: Request, target: Target, children: list[object]) -> list[Json]:
         view, visible = self._views.of(request), []
-        for child in children:
+        async for child in paced(request.caller, children):
             try:
                 item = Item("resources", child if isinstance(child, dict) else {}, "")
             except ValueError:
@@ -90,7 +91,7 @@ class Skills:
             is_directory = item.listed.get("mimeType") == "inode/directory"
             decision = view.decide_uri(target.backend.name, item.name + "/" if is_directory else item.name)
             if decision.listed:
-                visible.append(listed_resource(view, target.catalog, item, decision))
+                visible.append(await listed_resource(view, target.catalog, item, decision))
                 if self._flows.is_on and listing_marks(item.name, decision):
                     await self._flows.mark_by_list(request.caller, target.backend.name, decision.labels)
         return visible

@@ -24,9 +24,9 @@ from gateway.pipeline.output import Output
 from gateway.pipeline.pages import PageStore
 from gateway.pipeline.request import Request
 from gateway.pipeline.task_ids import TaskIds
-from gateway.pipeline.tasks import task_status
 from gateway.protocol.errors import OVER_LIMIT, Failure, RpcError
-from gateway.protocol.messages import LIST_KINDS, Json, ListKind, encode, notification, object_at
+from gateway.protocol.messages import LIST_KINDS, Json, ListKind, notification, object_at
+from gateway.workers.unparsed import size_of
 
 MAX_WATCHED = 1024
 """Resources and tasks, for one user on one replica."""
@@ -187,8 +187,8 @@ class ClientStream:
         params = message["params"]
         if self._early is not None:
             subject = (message["method"], params.get("uri") or params.get("taskId"))
-            replaced_size = len(encode(self._early[subject])) if subject in self._early else 0
-            if (size := self._early_size + len(encode(message)) - replaced_size) <= MAX_EARLY_SIZE:
+            replaced_size = size_of(self._early[subject]) if subject in self._early else 0
+            if (size := self._early_size + size_of(message) - replaced_size) <= MAX_EARLY_SIZE:
                 self._early[subject], self._early_size = message, size
             return
         if self._meta:
@@ -230,7 +230,7 @@ class ClientStream:
                 source = replace(target, decision=decision)
                 output = Output(self.request, source, call, self._hub.pages)
                 output.is_checked = bool(self._hub.checks.of_results(source))
-                if bounded := output.notification(message):
+                if bounded := output.resource_update(message):
                     self._send_once_marked(bounded, source)
 
         topic = Topic(target.backend.name, "resourceSubscriptions", target.name)
@@ -269,7 +269,7 @@ class ClientStream:
                     still_allowed, _ = await self._hub.task_ids.open(self.request, sealed_id)
                     output = Output(self.request, still_allowed, call, self._hub.pages)
                     await check_result(self._hub.checks, self.request, still_allowed, output, task)
-                    status = await task_status(output, task, sealed_id)
+                    status = await output.task_status(task, sealed_id)
                     if self._hub.flows.is_on:
                         await self._hub.flows.mark(self.request.caller, still_allowed)
                     self.send(notification("notifications/tasks", status))

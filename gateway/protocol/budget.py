@@ -8,6 +8,11 @@ is run again from the start in a worker, where there is no budget.
 import math
 import threading
 import time
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
+
+T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 SECONDS = 0.005
 """Of processor time, so that a busy host does not send every check to a worker."""
@@ -20,17 +25,19 @@ class OverBudget(Exception):
 
 
 class Budget(threading.local):
-    """Use it as `with budget:`, around code that does not await."""
+    """Limits the functions that it runs. Outside of `run` nothing is limited."""
 
     counted_from = math.inf
     """Until this time on the monotonic clock, `check` need not be called."""
     _deadline = 0.0
 
-    def __enter__(self) -> None:
+    def run(self, function: Callable[[*Arguments], T], arguments: tuple[*Arguments]) -> T:
+        """Returns `function(*arguments)`, or raises OverBudget."""
         self.counted_from, self._deadline = time.monotonic() + UNCOUNTED_SECONDS, 0.0
-
-    def __exit__(self, *_: object) -> None:
-        self.counted_from = math.inf
+        try:
+            return function(*arguments)
+        finally:
+            self.counted_from = math.inf
 
     def check(self) -> None:
         if time.monotonic() > self.counted_from:

@@ -43,6 +43,15 @@ class _TooManyFloats(Exception):
     """Stops a parse that would be quicker without a check of each float."""
 
 
+class DecimalCount:
+    """Counts the Decimals that parsing has made. If a parse adds none, its value need not be searched."""
+
+    made = 0
+
+
+decimal_count = DecimalCount()
+
+
 def parse_float(text: str) -> float | Decimal:
     """Reads a JSON number that has a fraction or an exponent. Raises ValueError if it is past a bound."""
     number = float(text)
@@ -59,6 +68,7 @@ def parse_float(text: str) -> float | Decimal:
         raise ValueError(f"a number has an exponent beyond {MAX_EXPONENT}")
     if len(text) > MAX_DIGITS:
         raise ValueError(f"a number has more than {MAX_DIGITS} digits")
+    decimal_count.made += 1
     return exact
 
 
@@ -72,10 +82,10 @@ def normalized(number: float | Decimal) -> Number:
 
 def decimals_in(value: Any) -> list[Decimal]:
     """The numbers in a JSON value, at any depth, that a float would round."""
-    if type(value) in (str, int, float):
-        return []
+    if type(value) is Decimal:
+        return [value]
     found: list[Decimal] = []
-    level = [value]
+    level = get_referents(value)
     while level:
         if Decimal in map(type, level):
             found += [item for item in level if type(item) is Decimal]

@@ -44,6 +44,8 @@ class SchemaCopy:
 
     def __init__(self, original: Any) -> None:
         self.unchecked: list[str] = []
+        self.key_pattern_size = 0
+        """The compiled size of all `patternProperties`, which the validator compiles itself."""
         self._ref_stands_alone = jsonschema_rs.validator_cls_for(original) in _OLD_DRAFTS
         self._named = {_BASE: original}
         self._bases: dict[int, str] = {}
@@ -113,6 +115,7 @@ class SchemaCopy:
         if targets:
             schema["allOf"] = [*targets, *schema.get("allOf", ())]
         key_patterns = self._check_patterns(schema)
+        self.key_pattern_size += key_patterns
         chain = self._chains[f"#/$defs/{index}"] = []
         for key in [key for key in schema if key not in _PLAIN]:
             value, shape = schema[key], _SHAPES.get(key)

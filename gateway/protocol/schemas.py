@@ -5,6 +5,7 @@ stack. So it never sees a backend's schema, only a copy: in one dialect, with kn
 every reference resolved, and a look at the clock before each part.
 """
 
+import functools
 from typing import Any
 
 import jsonschema_rs
@@ -25,6 +26,8 @@ from gateway.protocol.schema_keywords import (
 MAX_SCHEMA_SIZE = 2**19
 MAX_DECIMAL_WORK = 2**31
 """The sum of the squared lengths of a value's Decimals. This much takes a fraction of a second."""
+_QUICK_COPY_SIZE, _QUICK_PATTERN_SIZE = 2**15, 2**19
+"""Compiling cannot be interrupted. So a schema with more than this is compiled and used only in workers."""
 _TOO_SLOW = "the value takes too long to check against its schema; send less"
 
 
@@ -37,19 +40,24 @@ class Schema:
         self._copy, self._timed = encode(copy.schema), copy.needs_clock
         # A validator is many times the size of its schema, and most listed tools are never called.
         self._validators: dict[tuple[bool, bool], jsonschema_rs.Validator] = {}
+        self._is_slow_to_compile = (
+            len(self._copy) > _QUICK_COPY_SIZE or copy.key_pattern_size > _QUICK_PATTERN_SIZE
+        )
         self._compile(formats=False, rounding=False)
 
     def __getstate__(self) -> dict[str, Any]:
         """A validator cannot be pickled, so a worker compiles its own."""
         return vars(self) | {"_validators": {}}
 
-    def problem(self, value: Any, *, formats: bool = False, exact: bool = False) -> str | None:
+    def problem(
+        self, value: Any, *, formats: bool = False, exact: bool = False, may_hold_decimals: bool = True
+    ) -> str | None:
         """Returns None if the value is valid, or else a short text that says where and why it is not.
 
         `formats` asserts the `format` keyword too. With `exact`, `multipleOf` counts even the surplus
-        digits with which some programs write a float.
+        digits with which some programs write a float. `may_hold_decimals=False` spares a search of the value.
         """
-        decimals = decimals_in(value)
+        decimals = may_hold_decimals and decimals_in(value)
         if decimals:
             work = sum((len(str(number)) + abs(number.adjusted())) ** 2 for number in decimals)
             if work > MAX_DECIMAL_WORK:
@@ -59,7 +67,7 @@ class Schema:
         if self._timed:
             clock.start()
         problem = self._validate(value, formats, False)
-        if problem and decimals and not exact and b'"multipleOf"' in self._copy:
+        if problem and not exact and b'"multipleOf"' in self._copy and decimals_in(value):
             problem = self._validate(value, formats, True)
         if self._timed:
             budget.check()  # The validator has taken any OverBudget from a keyword for an invalid value.
@@ -85,15 +93,26 @@ class Schema:
         return None
 
     def _compile(self, *, formats: bool, rounding: bool) -> jsonschema_rs.Validator:
-        return jsonschema_rs.Draft202012Validator(
-            decode(self._copy),
-            validate_formats=formats,
-            formats={"regex": lambda _: True},
-            keywords={**KEYWORDS, "multipleOf": RoundingMultipleOf} if rounding else KEYWORDS,
-            pattern_options=jsonschema_rs.RegexOptions(size_limit=PATTERN_SIZES[-1]),
-            mask="the value",
-            offline=True,
-        )
+        if self._is_slow_to_compile:
+            budget.use_up()
+        try:
+            return _validator(self._copy, formats, rounding)
+        except jsonschema_rs.ValidationError:
+            budget.check()  # As in `problem`.
+            raise
+
+
+@functools.lru_cache(16)  # A worker is sent the schema anew with each job.
+def _validator(copy: bytes, formats: bool, rounding: bool) -> jsonschema_rs.Validator:
+    return jsonschema_rs.Draft202012Validator(
+        decode(copy),
+        validate_formats=formats,
+        formats={"regex": lambda _: True},
+        keywords={**KEYWORDS, "multipleOf": RoundingMultipleOf} if rounding else KEYWORDS,
+        pattern_options=jsonschema_rs.RegexOptions(size_limit=PATTERN_SIZES[-1]),
+        mask="the value",
+        offline=True,
+    )
 
 
 def compile_schema(schema: Any) -> Schema:

@@ -1,10 +1,13 @@
 """Server-sent events, in both directions."""
 
+import codecs
 from typing import NamedTuple
 
 KEEP_ALIVE = b": keep-alive\n\n"
 EVENT_START, EVENT_END = b"event: message\ndata: ", b"\n\n"
 _KEPT_OF_EACH_END = 512
+_LONGEST_OTHER_LINE = 2**16
+"""Of a line that is not data, the rest is ignored."""
 
 
 def frame(data: bytes) -> bytes:
@@ -24,7 +27,7 @@ class SseEvent(NamedTuple):
     """One event of a stream. If it `is_cut`, it was too large, and `data` holds only its two ends."""
 
     name: bytes
-    data: bytes
+    data: bytearray
     is_cut: bool = False
 
 
@@ -68,8 +71,12 @@ class EventParser:
             if self._is_cut or self.unfinished_size > self._max_size:
                 self._cut()
             if piece.endswith((b"\n", b"\r")):
-                line, self._line = self._line.rstrip(b"\r\n"), bytearray()
-                self._take(line.removeprefix(b"\xef\xbb\xbf"), events)
+                # A line may be large, so it is trimmed in place, and never copied.
+                line, self._line = self._line, bytearray()
+                del line[-2 if piece.endswith(b"\r\n") else -1 :]
+                if line.startswith(codecs.BOM_UTF8):
+                    del line[: len(codecs.BOM_UTF8)]
+                self._take(line, events)
         return events
 
     def _cut(self) -> None:
@@ -82,16 +89,22 @@ class EventParser:
     def _take(self, line: bytearray, events: list[SseEvent]) -> None:
         if not line:
             if len(self._data) > 1:
-                events.append(SseEvent(self._name or b"message", bytes(self._data[:-1]), self._is_cut))
+                del self._data[-1]
+                events.append(SseEvent(self._name or b"message", self._data, self._is_cut))
             self.last_id, self._name, self._data = self._id, b"", bytearray()
             self._is_cut = False
             return
-        field, _, value = line.partition(b":")
+        if line.startswith(b"data:") or line == b"data":
+            del line[: len(b"data: ") if line.startswith(b"data: ") else len(b"data:")]
+            line += b"\n"
+            if self._data:
+                self._data += line
+            else:
+                self._data = line
+            return
+        field, _, value = line[:_LONGEST_OTHER_LINE].partition(b":")
         value = value.removeprefix(b" ")
-        if field == b"data":
-            self._data += value
-            self._data += b"\n"
-        elif field == b"event":
+        if field == b"event":
             self._name = bytes(value)
         elif field == b"id" and b"\0" not in value:
             self._id = bytes(value)

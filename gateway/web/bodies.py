@@ -9,7 +9,8 @@ from gateway.web.connection import HttpConnection
 from gateway.workers.in_flight import BytesInFlight, Owner, Reservation
 from gateway.workers.jobs import LARGE
 from gateway.workers.large_requests import UnparsedArguments, outline_request, parse_body, split_tool_call
-from gateway.workers.pool import WorkerPool
+from gateway.workers.pool import workers
+from gateway.workers.unparsed import Unparsed
 
 MAX_WAITING_OF_USER, MAX_WAITING_OF_TENANT = 128, 512
 """Large bodies that wait for room. Until one is whole it is no call, so no other limit counts it."""
@@ -20,8 +21,7 @@ MAX_SPLIT_ON_LOOP = 2 * 2**20
 class BodyReader:
     """Reads the bodies of all requests to the MCP endpoint."""
 
-    def __init__(self, workers: WorkerPool) -> None:
-        self._workers = workers
+    def __init__(self) -> None:
         self._in_flight = BytesInFlight()
 
     async def read(
@@ -49,7 +49,7 @@ class BodyReader:
         reservation = reservation or await self._reserve(context, connection, len(body))
         message = split_tool_call(body) if len(body) <= MAX_SPLIT_ON_LOOP else None
         if message is None:
-            message, _ = await self._workers.run(context.caller, outline_request, body)
+            message = await workers.run(context.caller, outline_request, Unparsed(body))
         if type(message) is dict:
             arguments = object_at(message, "params").get("arguments")
             if type(arguments) is UnparsedArguments:
@@ -59,27 +59,16 @@ class BodyReader:
     async def _read_rest(
         self, context: CallerContext, connection: HttpConnection, declared: int
     ) -> tuple[bytearray, Reservation | None]:
-        body, reservation = bytearray(), None
-        while True:
-            if reservation is None and max(declared, len(body)) > LARGE:
-                reservation = await self._reserve(
-                    context, connection, declared or context.limits.request_size
-                )
-            arrived = await connection.read_body_part()
-            if arrived is None:
-                reason = connection.abort_reason or "aborted"
-                status = 408 if reason == "read_timeout" else 400
-                raise Refusal(
-                    reason,
-                    "The body did not arrive. Send the request again.",
-                    code=INVALID_REQUEST,
-                    status=status,
-                )
-            part, more_follows = arrived
-            body += part
-            _check_size(len(body), context)
-            if not more_follows:
-                return body, reservation
+        most = context.limits.request_size
+        if (
+            declared <= LARGE
+            and (body := await _body_within(min(LARGE, most), context, connection)) is not None
+        ):
+            return body, None
+        reservation = await self._reserve(context, connection, declared or most)
+        body = await _body_within(most, context, connection)
+        assert body is not None  # A longer one has been refused.
+        return body, reservation
 
     async def _reserve(self, context: CallerContext, connection: HttpConnection, size: int) -> Reservation:
         owner = Owner(context.caller.tenant, context.caller.user)
@@ -89,6 +78,18 @@ class BodyReader:
             raise over_limit("upload", 1)
         with connection.read_timeout_suspended():
             return await self._in_flight.reserve(owner, size)
+
+
+async def _body_within(size: int, context: CallerContext, connection: HttpConnection) -> bytearray | None:
+    """Returns None if the body goes on past that size."""
+    arrived = await connection.wait_for_body(size)
+    if arrived is None:
+        reason = connection.abort_reason or "aborted"
+        status = 408 if reason == "read_timeout" else 400
+        message = "The body did not arrive. Send the request again."
+        raise Refusal(reason, message, code=INVALID_REQUEST, status=status)
+    _check_size(arrived, context)
+    return connection.whole_body()
 
 
 def _check_size(size: int, context: CallerContext) -> None:

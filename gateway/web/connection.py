@@ -80,6 +80,7 @@ class HttpConnection(HttpToolsProtocol):
     # Without slots, these and uvicorn's attributes would be too many for Python's fast attribute access.
     __slots__ = (
         "_advanced",
+        "_body_room",
         "_chunked",
         "_deadlines",
         "_direct",
@@ -120,6 +121,8 @@ class HttpConnection(HttpToolsProtocol):
         """The head of a request that offers an upgrade, without the offer."""
         self._chunked = True
         self._discarding = False
+        self._body_room = HIGH_WATER_LIMIT
+        """Reading pauses when more of a body than this waits to be taken."""
 
     def _await_client(self, seconds: float) -> None:
         awaited = self._deadlines.awaited
@@ -317,13 +320,13 @@ class HttpConnection(HttpToolsProtocol):
                 self.loop.call_later(DISCARD_PAUSE_SECONDS, self._read_on)
         elif not cycle.response_complete:
             cycle.body += body
-            if len(cycle.body) > HIGH_WATER_LIMIT:
+            if len(cycle.body) > self._body_room:
                 self.flow.pause_reading()
             if cycle.message_event:
                 cycle.message_event.set()
 
     def whole_body(self) -> bytearray | None:
-        """The body, if all of it came with the headers as it usually does. If not, use `read_body_part`."""
+        """The body, if all of it came with the headers as it usually does. If not, use `wait_for_body`."""
         cycle = self.cycle
         if cycle.more_body or cycle.disconnected:
             return None
@@ -332,14 +335,25 @@ class HttpConnection(HttpToolsProtocol):
             self.flow.resume_reading()  # Otherwise a disconnect would go unnoticed.
         return body
 
-    async def read_body_part(self) -> tuple[bytes, bool] | None:
-        """Waits for more of the body. Returns it and whether more follows, or None if the client has gone."""
+    async def wait_for_body(self, size: int) -> int | None:
+        """Reads until the body is whole, or has over `size` bytes. Returns its size so far.
+
+        Returns None if the client has gone. `whole_body` then takes it, so that no part of it is copied.
+        """
         cycle = self.cycle
-        if not cycle.message_event:
-            cycle.message_event = asyncio.Event()
-            cycle.message_event.set()  # Some of the body, or even its end, may be here already.
-        event = await cycle.receive()
-        return (event["body"], event["more_body"]) if event["type"] == "http.request" else None
+        if cycle.waiting_for_100_continue and not self.transport.is_closing():
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+            cycle.waiting_for_100_continue = False
+        cycle.message_event = cycle.message_event or asyncio.Event()
+        self._body_room = size
+        try:
+            while cycle.more_body and len(cycle.body) <= size and not cycle.disconnected:
+                self._read_on()
+                await cycle.message_event.wait()
+                cycle.message_event.clear()
+        finally:
+            self._body_room = HIGH_WATER_LIMIT
+        return None if cycle.disconnected else len(cycle.body)
 
     def on_message_complete(self) -> None:
         if self._plain_head:

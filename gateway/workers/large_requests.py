@@ -5,28 +5,64 @@ value in `_meta`, is parsed in a worker, and comes back as encoded JSON that the
 """
 
 from gc import get_referents
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Raw
 
 from gateway.protocol.errors import INVALID_REQUEST, PARSE_ERROR, Refusal, malformed
+from gateway.protocol.large_json import LargeJson, encode_in_pieces
 from gateway.protocol.messages import MAX_DEPTH, Json, decode, encode, object_at
 from gateway.workers.jobs import LARGE, Payload
+from gateway.workers.unparsed import Unparsed
 
 MAX_OTHER_VALUES = 50_000
 """The values of a request besides its tool's arguments and what is only passed on."""
 _READ_BY_THE_GATEWAY = {"name", "uri", "arguments", "_meta", "inputResponses", "ref", "argument", "context"}
 _READ_BY_THE_GATEWAY |= {"notifications", "capabilities", "clientInfo"}
+_RECOGNIZABLE = 256
+"""So many bytes usually show where in a text a long string begins."""
+_decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
 
 
-class UnparsedArguments:
+class UnparsedArguments(Unparsed):
     """A tool's arguments as the client wrote them. It cannot be encoded, so they are never sent unchecked."""
 
-    def __init__(self, json: Payload) -> None:
-        self.json = json
-        self.reservation: object = None
-        """Keeps their room among the bytes in flight, until they have been checked."""
+    def _parse(self, json: bytes) -> Json:
+        return parse_arguments(json)
+
+
+class CheckedText(NamedTuple):
+    """Checked arguments as JSON, in the form in which a job returns them.
+
+    They are encoded afresh, apart from a long string that no check has changed, such as a file's content. A
+    string that has been parsed can be read in only one way, and encoding it takes longer than all its checks.
+    So its place in the client's text is given instead.
+    """
+
+    before: Raw
+    long_string: slice = slice(0)
+    after: Raw = Raw(b"")
+
+    @classmethod
+    def of(cls, checked: Json, given: Json, source: UnparsedArguments) -> "CheckedText":
+        """`given` is what `source` was parsed to."""
+        for name, value in checked.items():
+            if type(value) is str and len(value) > max(LARGE, len(source) // 4) and value is given.get(name):
+                text = bytes(source.json)
+                # Of two members with one name, this takes the last, as parsing did.
+                written = memoryview(_decode_members(text)[name])
+                start = text.find(written[:_RECOGNIZABLE])
+                if text.startswith(written, start):
+                    before, _, after = encode_in_pieces(checked | {name: LargeJson(written)})
+                    return cls(Raw(before), slice(start, start + len(written)), Raw(after))
+                break
+        return cls(Raw(encode(checked)))
+
+    def joined(self, source: UnparsedArguments) -> Raw:
+        if not self.after:
+            return self.before
+        return Raw(b"".join((self.before, memoryview(source.json)[self.long_string], self.after)))
 
 
 class _Parameters(msgspec.Struct, forbid_unknown_fields=True, omit_defaults=True, rename="camel"):
@@ -70,8 +106,8 @@ def split_tool_call(body: Payload) -> Json | None:
         call = _decode_call(body)
     except (ValueError, RecursionError):
         return None
-    arguments = bytes(call.params.arguments)
-    if call.method != "tools/call" or len(body) - len(arguments) > LARGE or not arguments.startswith(b"{"):
+    arguments = memoryview(call.params.arguments)
+    if call.method != "tools/call" or len(body) - len(arguments) > LARGE or arguments[0] != ord("{"):
         return None
     call.params.arguments = Raw(b"{}")
     message: Json = parse_body(encode(call))
@@ -79,10 +115,11 @@ def split_tool_call(body: Payload) -> Json | None:
     return message
 
 
-def outline_request(body: Payload) -> tuple[Any, Payload]:
+def outline_request(request: Unparsed) -> Any:
     """A worker's job. It returns any request, or batch, in a form that has few values."""
+    body = bytes(request.json)
     if message := split_tool_call(body):
-        return message, b""
+        return message
     parsed = parse_body(body)
     for message in parsed if type(parsed) is list else [parsed]:
         if type(message) is dict:
@@ -94,7 +131,7 @@ def outline_request(body: Payload) -> tuple[Any, Payload]:
     if count > MAX_OTHER_VALUES:
         text = f"Apart from a tool's arguments, a request may hold {MAX_OTHER_VALUES} values."
         raise Refusal("request_size", text, code=INVALID_REQUEST, status=413)
-    return parsed, b""
+    return parsed
 
 
 def _encode_bulk(method: object, params: Json) -> None:

@@ -1,31 +1,38 @@
 """One worker process: the loop that it runs, and the handle with which the gateway gives it jobs.
 
-Both directions carry the same frame: two lengths, a pickled value, and a payload of plain bytes. The payload
-is not pickled, since that would copy a large message twice more. Pickles come only from the gateway and from
-its own workers, over a socket pair that nothing else holds.
+Both directions carry the same frame: a count, that many lengths, and then the parts. The first part is a
+pickle. The others are the large texts in it, which pickling would copy twice more. Pickles come only from the
+gateway and from its own workers, over a socket pair that nothing else holds.
 """
 
 import asyncio
+import copyreg
 import gc
+import io
+import mmap
 import os
 import pickle
 import signal
 import socket
 import struct
+import subprocess
 import sys
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import Any, BinaryIO, NamedTuple
 
-from gateway.base.allocator import keep_freed_memory
+from msgspec import Raw
+
+from gateway.base.allocator import keep_freed_memory, pin_object_memory
 from gateway.protocol.errors import RpcError
-from gateway.workers.jobs import Payload
+from gateway.workers.jobs import HUGE, LARGE
 
 NICENESS = 5
 """Where cores are short, the event loop comes first."""
-_LENGTHS = struct.Struct("QQ")
+KEPT_OBJECT_MEMORY = 8 * 2**20
+_NUMBER = struct.Struct("Q")
 _START = "import sys; sys.path[:] = sys.argv[1:]; from gateway.workers.process import main; main()"
 
 
@@ -33,47 +40,69 @@ class JobCrashed(Exception):
     """A job raised something unexpected. The text says where, but holds no message, which could be secret."""
 
 
+class Outcome(NamedTuple):
+    """What a job has returned or raised."""
+
+    value: Any = None
+    error: Exception | None = None
+
+
+def _frame_of(value: Any) -> list[bytes | memoryview]:
+    texts: list[memoryview] = []
+
+    def is_kept_in_pickle(text: pickle.PickleBuffer) -> bool:
+        if len(text.raw()) <= LARGE:
+            return True
+        texts.append(text.raw())
+        return False
+
+    output = io.BytesIO()
+    pickler = pickle.Pickler(output, protocol=5, buffer_callback=is_kept_in_pickle)
+    pickler.dispatch_table = copyreg.dispatch_table | {Raw: lambda raw: (Raw, (pickle.PickleBuffer(raw),))}
+    pickler.dump(value)
+    pickled = output.getvalue()
+    numbers = (1 + len(texts), len(pickled), *map(len, texts))
+    return [b"".join((*map(_NUMBER.pack, numbers), pickled)), *texts]
+
+
 class WorkerProcess:
     """The gateway's end of a worker. It runs one job at a time."""
 
-    def __init__(self, process: asyncio.subprocess.Process, connection: socket.socket) -> None:
-        self._process = process
-        self._connection = connection
-
-    @classmethod
-    async def start(cls) -> Self:
+    def __init__(self) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
                 # It needs none of the gateway's variables, many of which are secrets.
                 environment = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
                 command = (sys.executable, "-I", "-c", _START, *sys.path)
-                process = await asyncio.create_subprocess_exec(
-                    *command, stdin=theirs.fileno(), env=environment
-                )
+                # The event loop's own way to start a process forks, which takes long in a large process.
+                self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment)
             except BaseException:
                 ours.close()
                 raise
         ours.setblocking(False)
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)
-        return cls(process, ours)
+        self._connection = ours
 
     @property
     def has_exited(self) -> bool:
-        return self._process.returncode is not None
+        return self._process.poll() is not None
 
-    async def run(
-        self, function: Callable[..., Any], payload: Payload, arguments: tuple[Any, ...]
-    ) -> tuple[Any, bytearray]:
-        """Returns what the job returned, or the exception that it raised. Raises OSError if it has died."""
-        loop, job = asyncio.get_running_loop(), pickle.dumps((function, arguments))
-        await loop.sock_sendall(self._connection, _LENGTHS.pack(len(job), len(payload)) + job)
-        await loop.sock_sendall(self._connection, payload)
-        value_size, payload_size = _LENGTHS.unpack(await self._receive(_LENGTHS.size))
-        return pickle.loads(await self._receive(value_size)), await self._receive(payload_size)
+    async def run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Outcome:
+        """Raises OSError if the worker has died."""
+        loop = asyncio.get_running_loop()
+        for part in _frame_of((function, arguments)):
+            await loop.sock_sendall(self._connection, part)
+        (count,) = _NUMBER.unpack(await self._receive(_NUMBER.size))
+        sizes = _NUMBER.iter_unpack(await self._receive(count * _NUMBER.size))
+        pickled, *texts = [await self._receive(size) for (size,) in sizes]
+        outcome: Outcome = pickle.loads(pickled, buffers=texts)
+        return outcome
 
-    async def _receive(self, size: int) -> bytearray:
-        data, loop = bytearray(size), asyncio.get_running_loop()
+    async def _receive(self, size: int) -> bytearray | memoryview:
+        # A bytearray is zeroed at once, and a mapping only as each page is first written.
+        data = bytearray(size) if size <= HUGE else memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+        loop = asyncio.get_running_loop()
         missing = memoryview(data)
         while missing:
             count = await loop.sock_recv_into(self._connection, missing)
@@ -84,9 +113,8 @@ class WorkerProcess:
 
     async def stop(self) -> None:
         self._connection.close()
-        with suppress(ProcessLookupError):
-            self._process.kill()
-        await self._process.wait()
+        self._process.kill()
+        await asyncio.to_thread(self._process.wait)
 
 
 def main() -> None:
@@ -98,27 +126,29 @@ def main() -> None:
     os.nice(NICENESS)
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")  # If memory runs out, lose one job, not all.
-    keep_freed_memory()
+    keep_freed_memory(32 * 2**20)  # This is the most that glibc allows.
     gc.set_threshold(500_000)  # Avoid a garbage collection while a large message is parsed.
     connection = socket.socket(fileno=0)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)
+    modules, pins = 0, []
     with suppress(ConnectionError), connection.makefile("rb") as jobs:
-        while lengths := jobs.read(_LENGTHS.size):
-            job_size, payload_size = _LENGTHS.unpack(lengths)
-            _run_job(jobs, job_size, payload_size, connection)
+        while count := jobs.read(_NUMBER.size):
+            _run_job(jobs, _NUMBER.unpack(count)[0], connection)
+            if len(sys.modules) > modules:  # What the job has imported has filled the room that was kept.
+                modules = len(sys.modules)
+                pins += pin_object_memory(KEPT_OBJECT_MEMORY)
 
 
-def _run_job(jobs: BinaryIO, job_size: int, payload_size: int, connection: socket.socket) -> None:
-    job, payload = jobs.read(job_size), jobs.read(payload_size)
+def _run_job(jobs: BinaryIO, count: int, connection: socket.socket) -> None:
+    pickled, *texts = [jobs.read(size) for (size,) in _NUMBER.iter_unpack(jobs.read(count * _NUMBER.size))]
     try:
-        function, arguments = pickle.loads(job)
-        value, payload = function(payload, *arguments)
-        pickled = pickle.dumps(value)
+        function, arguments = pickle.loads(pickled, buffers=texts)
+        frame = _frame_of(Outcome(function(*arguments)))
     except RpcError as error:
-        pickled, payload = pickle.dumps(error), b""
+        frame = _frame_of(Outcome(error=error))
         error.drop_traceback()
     except Exception as error:
         where = "".join(traceback.format_tb(error.__traceback__))
-        pickled, payload = pickle.dumps(JobCrashed(f"{type(error).__name__} in a worker:\n{where}")), b""
-    connection.sendall(_LENGTHS.pack(len(pickled), len(payload)) + pickled)
-    connection.sendall(payload)
+        frame = _frame_of(Outcome(error=JobCrashed(f"{type(error).__name__} in a worker:\n{where}")))
+    for part in frame:
+        connection.sendall(part)

@@ -78,7 +78,7 @@ async def test_a_reader_that_never_reads_cannot_grow_memory(backend, start):
     }
     async with gateway.http.post(gateway.url, json=message, headers=headers):
         before = psutil.Process(gateway.process.pid).memory_info().rss
-        await client.call("update", {"uri": "test://public", "times": 1000, "padding": 100_000})
+        await client.call("update", {"uri": "test://public", "times": 2000, "padding": 50_000})
         assert psutil.Process(gateway.process.pid).memory_info().rss - before < 30 * 2**20
         await gateway.reaches("mcp_gateway_streams", 0)
         await gateway.audited(method="subscriptions/listen")

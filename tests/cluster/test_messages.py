@@ -85,6 +85,11 @@ SAMPLES = [
         "forward",
         '{"from": "r1", "number": 7, "notification": {"method": "n"}, "ticket": ""}',
     ),
+    (
+        m.ForwardedPart(sender="r1", transfer=3, size=9, data=b"{"),
+        "part",
+        '{"sender": "r1", "transfer": 3, "size": 9, "data": "ew=="}',
+    ),
     (m.ForwardedResult(**FORWARD, result={}), "forward", '{"from": "r1", "number": 7, "result": {}}'),
     (
         m.ForwardedError(**FORWARD, kind="Failure", error=m.ErrorContent(code=-1, message="No.")),

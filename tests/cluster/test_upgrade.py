@@ -105,6 +105,10 @@ async def test_a_replica_of_the_release_works_beside_one_of_today(backend, start
         owned = await note(near, "near")
         assert await note(far, "far") == {"pid": owned["pid"], "notes": ["near", "far"]}
         assert "paged" in (await far.call("read_more", await cursor_of_a_long_result(near))).text
+        long = {"content": [{"type": "text", "text": "x" * 100_000}]}
+        assert (await far.call("reply", {"result": long})).result["content"] == long["content"]
+        failed = await far.call("fail", {"error": {"code": 7, "message": "No.", "data": long}})
+        assert failed.error["data"] == long
         approval = retry(ECHO, await near.rpc("tools/call", ECHO))
         assert (await far.rpc("tools/call", approval)).value == ECHO["arguments"]
         assert (await near.rpc("tools/call", approval)).error["code"] == -32602

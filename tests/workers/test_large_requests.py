@@ -7,7 +7,8 @@ import pytest
 
 from gateway.protocol.errors import Refusal
 from gateway.protocol.messages import encode
-from gateway.workers.large_requests import outline_request, parse_arguments, split_tool_call
+from gateway.workers.large_requests import CheckedText, UnparsedArguments, outline_request, split_tool_call
+from gateway.workers.unparsed import Unparsed
 from tests.support.calls import YES
 from tests.support.clients import EVERYTHING
 from tests.support.waiting import eventually
@@ -52,9 +53,9 @@ def call_with(params):
 def test_unchecked_arguments_cannot_be_sent_on():
     for message in (
         split_tool_call(call_with({"arguments": {}})),
-        outline_request(call_with({"arguments": {}, "x": 1}))[0],
+        outline_request(Unparsed(call_with({"arguments": {}, "x": 1}))),
     ):
-        assert parse_arguments(message["params"]["arguments"].json) == {}
+        assert message["params"]["arguments"].parse() == {}
         with pytest.raises(TypeError):
             encode(message)
 
@@ -62,9 +63,31 @@ def test_unchecked_arguments_cannot_be_sent_on():
 def test_bulk_that_is_only_passed_on_keeps_its_value_and_any_other_is_bounded():
     bulk = [{"n": [1]}] * 30_000
     body = call_with({"_meta": {"vendor/rows": bulk}, "extra": bulk})
-    assert json.loads(encode(outline_request(body)[0])) == json.loads(body)
+    assert json.loads(encode(outline_request(Unparsed(body)))) == json.loads(body)
     with pytest.raises(Refusal, match="may hold 50000 values"):
-        outline_request(call_with({"inputResponses": {"a": bulk}}))
+        outline_request(Unparsed(call_with({"inputResponses": {"a": bulk}})))
+
+
+@pytest.mark.parametrize(
+    ("members", "is_spared"),
+    [
+        ('"n": 1, "text": "LONG\\u00e9\\n", "n": 2.50', True),
+        ('"text": "aLONG",\n"t\\u0065xt":\n"bLONG"\n', True),
+        ('"text": "LONG1", "text": "LONG2"', False),
+        ('"text": "LONG", "text": "short"', False),
+        ('"inner": {"text": "LONG"}', False),
+    ],
+)
+def test_a_long_string_is_sent_as_it_was_written_only_if_it_is_the_one_that_was_checked(members, is_spared):
+    source = UnparsedArguments(("{" + members.replace("LONG", PADDING) + "}").encode())
+    given = source.parse()
+    text = CheckedText.of(given, given, source)
+    assert bool(text.after) == is_spared
+    sent = bytes(text.joined(source))
+    assert json.loads(sent, object_pairs_hook=list) == json.loads(encode(given), object_pairs_hook=list)
+    assert b"\n" not in sent
+    changed = given | {"text": "y" + PADDING}
+    assert bytes(CheckedText.of(changed, given, source).joined(source)) == encode(changed)
 
 
 async def test_large_arguments_meet_the_same_rules_and_audit_as_small_ones(start, backend, era):
@@ -137,7 +160,7 @@ async def test_many_uploads_are_slowed_and_not_refused_and_a_dead_worker_is_repl
 
     for worker in workers_of(gateway):
         worker.kill()
-        await eventually(lambda worker=worker: not worker.is_running())
+        await eventually(lambda worker=worker: not worker.is_running() or worker.status() == "zombie")
     assert (await client.call("echo", upload)).value == upload
     survivors = workers_of(gateway)
     assert survivors

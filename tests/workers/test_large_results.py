@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gateway.backends.transports.large_replies import parse_result
+from gateway.backends.transports.large_replies import UnparsedResult
 from gateway.protocol.errors import Failure
 from tests.support.calls import YES
 from tests.support.clients import EVERYTHING
@@ -89,7 +89,7 @@ async def test_a_large_question_is_still_asked_wherever_its_type_is_written(star
 )
 def test_a_response_that_is_not_what_its_ends_promised_fails_its_call(response):
     with pytest.raises(Failure, match="could not be read"):
-        parse_result(response, 1)
+        UnparsedResult(response, 1).parse()
 
 
 @pytest.mark.parametrize("transport", ["stdio", "http"])

@@ -4,7 +4,7 @@ import asyncio
 
 from gateway.workers import in_flight
 from gateway.workers.in_flight import TENANT_BYTES, USER_BYTES, BytesInFlight, Owner
-from gateway.workers.pool import Turns
+from gateway.workers.turns import Turns
 
 ALICE, BOB, STRANGER = Owner("acme", "alice"), Owner("acme", "bob"), Owner("globex", "alice")
 

@@ -156,8 +156,6 @@ class HandshakeAdapter(Adapter):
             raise
         outcome = interactive.outcome
         if outcome is None:
-            # The result may come before the retry, and that may be from another replica, which needs JSON.
-            interactive.call.takes_unparsed = False
             input_requests = {
                 key: without(each, "jsonrpc", "id") for key, each in interactive.questions.items()
             }

@@ -14,9 +14,10 @@ from gateway.backends.connection import PendingRequest
 from gateway.base.principal import Principal
 from gateway.base.timers import Bucket, timers
 from gateway.protocol.errors import RpcError
-from gateway.protocol.messages import Json, encode, notification
+from gateway.protocol.messages import Json, notification
 from gateway.protocol.questions import WITHDRAWN
 from gateway.telemetry.metrics import PARKED_CALLS
+from gateway.workers.unparsed import size_of
 
 GATHER_SECONDS = 0.05
 """Questions that follow each other this closely share one result."""
@@ -70,7 +71,7 @@ class InteractiveCall(PendingRequest, kw_only=True):
                 self.call.notify(notification(WITHDRAWN, {"key": key}))
 
     def notify(self, message: Json) -> None:
-        if not self.call.notify(message) and self.parked and len(encode(message)) <= MAX_BACKLOG_LINE:
+        if not self.call.notify(message) and self.parked and size_of(message) <= MAX_BACKLOG_LINE:
             self.backlog = self.backlog or deque(maxlen=MAX_BACKLOG)
             self.backlog.append(message)
 

@@ -15,6 +15,7 @@ from gateway.backends.legacy.subscribers import Subscribers
 from gateway.base.cache import Cache
 from gateway.protocol import errors, messages, questions
 from gateway.protocol.messages import Json, notification, object_at
+from gateway.workers.unparsed import size_of
 
 RECENT_SECONDS = 1
 MAX_NEVER_ASKING = 1024
@@ -139,7 +140,7 @@ class ServerMessageRouter:
             )
             return
         open_questions = [*chosen.questions.values(), message]
-        too_large = len(messages.encode(open_questions)) > chosen.call.limits.output_size
+        too_large = size_of(open_questions) > chosen.call.limits.output_size
         if too_large or len(open_questions) > questions.MAX_QUESTIONS:
             self._connection.refuse(message, "Too many or too large requests.", errors.INVALID_REQUEST)
             return

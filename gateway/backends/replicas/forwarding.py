@@ -8,10 +8,12 @@ import itertools
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
+from msgspec import Raw
 from msgspec.structs import asdict
 from prometheus_client import Counter
 
 from gateway.backends.call import Call
+from gateway.backends.replicas.parts import PartTransfers
 from gateway.backends.transports.interface import NotSent, backend_lost
 from gateway.base.cache import Cache
 from gateway.base.principal import Principal
@@ -30,7 +32,10 @@ from gateway.cluster.messages import (
 from gateway.cluster.store import MAX_UNSENT, SharedStore, StoreDown
 from gateway.config.settings import Limits
 from gateway.protocol.errors import Failure, Refusal, RpcError
-from gateway.protocol.messages import LISTEN, Json
+from gateway.protocol.messages import LISTEN, Json, without
+from gateway.workers.in_order import InOrder
+from gateway.workers.jobs import LARGE
+from gateway.workers.unparsed import unparsed_in, whole_error
 
 MAX_PARKED = 10_000
 MAX_TICKET_LENGTH = 64
@@ -65,6 +70,7 @@ class Forwarder:
         self._serve = serve
         self._limits_for = limits_for
         self._numbers = itertools.count()
+        self._parts = PartTransfers(store)
         self._waiting: dict[int, _Waiting] = {}
         self._parked: Cache[str, Callable[[Json], bool]] = Cache(MAX_PARKED)
         """Where the notifications of each parked call go, by its ticket. Its client is still listening."""
@@ -81,13 +87,20 @@ class Forwarder:
 
     async def forward(self, replica: str, backend: str, call: Call) -> Json:
         sender, number = self._store.replica, next(self._numbers)
+        content = {name: getattr(call, name) for name in CallContent.__struct_fields__}
+        arguments, transfer = call.params.get("arguments"), None
+        if type(arguments) is Raw and len(arguments) > LARGE and self._parts.are_read_by(replica):
+            content["params"] = without(call.params, "arguments")
+            transfer = await self._parts.send(call.caller, memoryview(arguments), replica)
         message = ForwardedCall(
             sender=sender,
             number=number,
+            reads_parts=True,
+            transfer=transfer,
             backend=backend,
             instance_key=call.instance_key,
             caller=call.caller.for_another_replica(),
-            call=CallContent(**{name: getattr(call, name) for name in CallContent.__struct_fields__}),
+            call=CallContent(**content),
             detectors=call.detectors,
         )
         if not self._store.send(message, replica, _BACKLOG_FOR_CALLS):
@@ -105,25 +118,39 @@ class Forwarder:
         finally:
             del self._waiting[number]
         if isinstance(reply, ForwardedError):
-            raise _error_in(reply)
-        return reply.result
+            error = _error_in(reply)
+            error.data = self._parts.attached(reply, error.data)
+            raise error
+        result: Json = self._parts.attached(reply, reply.result)
+        return result
 
     def _on_notification(self, message: ForwardedNotification) -> None:
+        notification = message.notification
+        if message.transfer is not None:
+            try:
+                notification = notification | {
+                    "params": self._parts.attached(message, notification["params"])
+                }
+            except Failure:
+                return
         if message.ticket:
             if notify := self._parked.get(message.ticket):
-                notify(message.notification)
+                notify(notification)
         elif waiting := self._waiting.get(message.number):
-            waiting.call.notify(message.notification)
+            waiting.call.notify(notification)
 
     def _on_reply(self, message: ForwardedResult | ForwardedError) -> None:
+        self._parts.note_sender(message)
         waiting = self._waiting.get(message.number)
         if waiting is None or waiting.reply.done():
+            self._parts.discard(message)
             return
         waiting.reply.set_result(message)
         if isinstance(message, ForwardedResult) and (ticket := _ticket(waiting.call, message.result)):
             self._parked.put(ticket, waiting.call.notify, waiting.call.limits.input_timeout)
 
     def _on_call(self, message: ForwardedCall) -> None:
+        self._parts.note_sender(message)
         key = (message.sender, message.number)
         self.serving[key] = spawn(self._run(message))
         self.serving[key].add_done_callback(lambda _: self._forget_served(key))
@@ -142,15 +169,25 @@ class Forwarder:
     async def _run(self, message: ForwardedCall) -> None:
         sender, number = self._store.replica, message.number
         ticket: str | None = ""  # Empty while the call runs, and None once it has ended without parking.
+        backlog = _BACKLOG_FOR_CALLS if message.call.method == LISTEN else _BACKLOG_FOR_PROGRESS
 
-        def notify(notification: Json) -> bool:
+        def send_notification(notification: Json, transfer: int | None = None) -> bool:
             if ticket is None:
                 return False
-            backlog = _BACKLOG_FOR_CALLS if message.call.method == LISTEN else _BACKLOG_FOR_PROGRESS
             sent = ForwardedNotification(
-                sender=sender, number=number, notification=notification, ticket=ticket
+                sender=sender, number=number, transfer=transfer, notification=notification, ticket=ticket
             )
             return self._store.send(sent, message.sender, backlog)
+
+        async def send_with_parts(notification: Json) -> None:
+            params, transfer = await self._parts.detached(message, notification["params"])
+            send_notification(notification | {"params": params}, transfer)
+
+        notifications = InOrder(message.caller, dict, send_notification, send_with_parts)
+
+        def notify(notification: Json) -> bool:
+            is_large = unparsed_in(notification["params"]) is not None
+            return ticket is not None and notifications.notify(notification, must_wait=is_large)
 
         try:
             call = Call(
@@ -162,9 +199,20 @@ class Forwarder:
                 has_timed_out=lambda: (message.sender, number) in self._timed_out,
                 **asdict(message.call),
             )
-            result = await self._serve(message.backend, call)
+            if message.transfer is not None:
+                call.params["arguments"] = Raw(self._parts.take(message))
+            try:
+                result = await self._serve(message.backend, call)
+            except RpcError as error:
+                await notifications.flush()
+                await self._send_backends_error(message, error)
+                return
+            await notifications.flush()
+            result, transfer = await self._parts.detached(message, result)
             ticket = _ticket(call, result)
-            reply = ForwardedResult(sender=sender, number=number, result=result)
+            reply = ForwardedResult(
+                sender=sender, number=number, reads_parts=True, transfer=transfer, result=result
+            )
             if not self._store.send(reply, message.sender, _BACKLOG_FOR_RESULTS):
                 raise backend_lost("too much is waiting for Redis")
         except RpcError as error:
@@ -173,7 +221,15 @@ class Forwarder:
             self._send_error(message, backend_lost("the replica that owns the instance gave the call up"))
             raise
 
-    def _send_error(self, call: ForwardedCall, error: RpcError) -> None:
+    async def _send_backends_error(self, call: ForwardedCall, error: RpcError) -> None:
+        transfer = None
+        if not call.reads_parts:
+            error = whole_error(error)
+        elif unparsed_in(error.data):
+            error.data, transfer = await self._parts.detached(call, error.data)
+        self._send_error(call, error, transfer)
+
+    def _send_error(self, call: ForwardedCall, error: RpcError, transfer: int | None = None) -> None:
         content = ErrorContent(
             code=error.code,
             message=error.message,
@@ -185,7 +241,11 @@ class Forwarder:
             backend_status=error.backend_status,
         )
         reply = ForwardedError(
-            sender=self._store.replica, number=call.number, kind=_kind_of(error), error=content
+            sender=self._store.replica,
+            number=call.number,
+            transfer=transfer,
+            kind=_kind_of(error),
+            error=content,
         )
         self._store.send(reply, call.sender, _BACKLOG_FOR_ERRORS)
 

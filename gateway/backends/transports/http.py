@@ -143,13 +143,13 @@ class HttpTransport:
         caller = call.caller if call else self._caller
         return ReplyReader(self._receiver, self._in_flight, Owner(caller.tenant, caller.user))
 
-    def _receive_shared(self, event: SseEvent, replies: ReplyReader) -> None:
+    async def _receive_shared(self, event: SseEvent, replies: ReplyReader) -> None:
         """Takes an event of a stream that all calls share. An unreadable one fails its own call alone."""
         if event.is_cut:
             fail_request_of(self._receiver, event.data, too_large(self._client.max_size))
             return
         try:
-            message = replies.decode(event.data)
+            message = await replies.decode_and_wait(event.data)
         except ValueError as error:
             fail_request_of(self._receiver, event.data, bad_reply(str(error)))
         else:

@@ -25,6 +25,9 @@ IDLE_CONNECTION_SECONDS = 4
 MAX_REDIRECTS = 5
 MAX_HEADER_SIZE = 100 * 2**10
 
+_MANY_LINES, _SLICE_SIZE = 128, 2048
+"""Each line of a stream costs microseconds. So a chunk of many is taken in slices, with turns for others."""
+
 Response = aiohttp.ClientResponse
 
 _BEFORE_SENDING = (
@@ -103,8 +106,14 @@ class HttpClient:
     ) -> AsyncIterator[SseEvent]:
         """Yields the events of a stream until it ends or breaks off."""
         parser.restart()
+        unread = b""
         try:
-            while chunk := await _read(response):
+            while chunk := unread or await _read(response):
+                if unread:
+                    unread = b""
+                    await asyncio.sleep(0)
+                if len(chunk) > _SLICE_SIZE and chunk.count(b"\n") + chunk.count(b"\r") > _MANY_LINES:
+                    chunk, unread = chunk[:_SLICE_SIZE], chunk[_SLICE_SIZE:]
                 for event in parser.feed(chunk):
                     yield event
                     if replies:

@@ -48,7 +48,7 @@ class HttpWithSse(HttpTransport):
                         self._use_endpoint(event.data)
                         announced.set_result(None)
                     elif event.name == b"message":
-                        self._receive_shared(event, replies)
+                        await self._receive_shared(event, replies)
         except Failure as cause:
             failure = cause
         finally:
@@ -58,7 +58,7 @@ class HttpWithSse(HttpTransport):
                 announced.set_result(failure)
             self._receiver.closed(failure)
 
-    def _use_endpoint(self, endpoint: bytes) -> None:
+    def _use_endpoint(self, endpoint: bytearray) -> None:
         url = within_origin(self._url, endpoint.decode(errors="replace").strip())
         if url is None:
             raise backend_down(

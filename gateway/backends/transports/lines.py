@@ -4,10 +4,12 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 from gateway.backends.transports.interface import Receiver, bad_reply, fail_request_of, too_large
 from gateway.backends.transports.large_replies import ReplyReader
 from gateway.backends.transports.replies import EDGE
+from gateway.base.tasks import spawn
 
 TURN_SECONDS = 0.002
 """A child whose lines take this long to handle is not read for as long again."""
@@ -41,6 +43,9 @@ class LineReader:
             elif end > start:
                 self._on_line(chunk[start:end])
             start = end + 1
+            if self._backlog is not None:  # The line has gone to a worker.
+                self._backlog.append(chunk[start:])
+                return
             if time.monotonic() - began > TURN_SECONDS and start < len(chunk):
                 self._pause(chunk[start:])
                 asyncio.get_running_loop().call_later(TURN_SECONDS, self._resume)
@@ -84,4 +89,16 @@ class LineReader:
             except ValueError as error:
                 fail_request_of(self._receiver, line, bad_reply(str(error)))
             else:
-                self._receiver.received(message)
+                if type(message) is asyncio.Task:
+                    self._pause(b"")
+                    spawn(self._pass_on_when_decoded(line, message))
+                else:
+                    self._receiver.received(message)
+
+    async def _pass_on_when_decoded(self, line: bytes | bytearray, decoding: asyncio.Task[Any]) -> None:
+        try:
+            self._receiver.received(await decoding)
+        except ValueError as error:
+            fail_request_of(self._receiver, line, bad_reply(str(error)))
+        finally:
+            self._resume()

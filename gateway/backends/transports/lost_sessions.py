@@ -22,6 +22,7 @@ from gateway.base.tasks import SingleFlight
 from gateway.protocol.errors import Failure
 from gateway.protocol.messages import encode, object_at, request
 from gateway.protocol.sse import EventParser
+from gateway.workers.jobs import LARGE
 
 SESSION = "Mcp-Session-Id"
 CHECK_SECONDS = 3
@@ -133,14 +134,16 @@ class SessionCheck:
     async def _read(self, response: Response) -> Answer:
         if response.status >= 300 and response.status != 400:
             return Answer(response.status)
-        data, status = b"", 400 if response.status == 400 else 200
+        data, status = bytearray(), 400 if response.status == 400 else 200
         if is_stream(response):
             async for event in self._client.events(response, EventParser(self._client.max_size)):
                 if event.name == b"message":
                     data = event.data
                     break
         else:
-            data = bytes(await self._client.body(response))
+            data = await self._client.body(response)
+        if len(data) > LARGE:  # No server's refusal of a ping is.
+            return Answer(status)
         with suppress(ValueError):
             return Answer(status, error_message(decode_reply(data)))
         return Answer(status)

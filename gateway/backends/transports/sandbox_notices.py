@@ -10,6 +10,7 @@ from typing import Any
 from gateway.backends.transports.large_replies import ReplyReader
 from gateway.sandbox.denials import MAX_TARGET, Denial
 from gateway.sandbox.reporting import MAX_SEARCHED, DenialReporter
+from gateway.workers.in_flight import Reservation
 from gateway.workers.jobs import Payload
 
 # Some servers return a failure as an ordinary result.
@@ -33,6 +34,12 @@ class ExplainingReplyReader(ReplyReader):
         denials = self.denials
         if denials and (denials.recent or (len(data) < MAX_SEARCHED and b"ermission denied" in data)):
             explain(message, denials, self.is_shared)
+        return message
+
+    async def _decode_in_worker(self, data: Payload, reservation: Reservation | None) -> Any:
+        message = await super()._decode_in_worker(data, reservation)
+        if self.denials and self.denials.recent:
+            explain(message, self.denials, self.is_shared)
         return message
 
 

@@ -12,9 +12,8 @@ from gateway.backends.transports.http import GET, POST, HttpTransport
 from gateway.backends.transports.http_client import Response, is_stream
 from gateway.backends.transports.http_failures import advice_to_wait, failure_for
 from gateway.backends.transports.interface import NotSent, Receiver, backend_lost, bad_reply, cancellation
-from gateway.backends.transports.large_replies import ReplyReader
 from gateway.backends.transports.lost_sessions import SESSION, Answer, SessionCheck, error_message
-from gateway.backends.transports.replies import as_integer, decode_reply, id_of_unreadable
+from gateway.backends.transports.replies import as_integer, id_of_unreadable
 from gateway.base.backoff import back_off
 from gateway.base.tasks import spawn, supervise
 from gateway.base.timers import timers
@@ -58,7 +57,12 @@ class StreamableHttp(HttpTransport):
                 parser = EventParser(self._client.max_size)
                 await self._read(response, parser, request_id, sent_at)
             elif data := await self._client.body(response, replies):
-                message = _decode_body(data, replies)
+                try:
+                    message = replies.decode(data)
+                    if type(message) is asyncio.Task:
+                        message = await message
+                except ValueError as error:
+                    raise _unreadable(data, error) from None
                 if self._in_session and type(message) is dict and "error" in message:
                     await self._check_error(message, request_id, sent_at)
                 self._receiver.received(message, request_id)
@@ -124,7 +128,7 @@ class StreamableHttp(HttpTransport):
         message: Json = {}
         text = None
         with suppress(ValueError, Failure):
-            decoded = decode_reply(await self._client.body(response))
+            decoded = await self._reply_reader(request_id).decode_and_wait(await self._client.body(response))
             text = error_message(decoded)
             if text is not None and as_integer(decoded["error"].get("code")) is not None:
                 message = decoded
@@ -150,6 +154,8 @@ class StreamableHttp(HttpTransport):
             if event.name == b"message":
                 try:
                     message = replies.decode(event.data)
+                    if type(message) is asyncio.Task:
+                        message = await message
                 except ValueError as error:
                     if id_of_unreadable(event.data) == request_id:
                         raise bad_reply(str(error)) from None
@@ -237,7 +243,7 @@ class StreamableHttp(HttpTransport):
                 if event.is_cut:
                     self._receiver.interrupted()  # It may have been a notification.
                 if event.name == b"message":
-                    self._receive_shared(event, replies)
+                    await self._receive_shared(event, replies)
         finally:
             if self._session_check:
                 self._session_check.note_stream_ended()
@@ -259,10 +265,7 @@ def _may_pass(status: int) -> bool:
     return status >= 500 or status in (408, 409, 429)
 
 
-def _decode_body(data: bytearray, replies: ReplyReader) -> Any:
-    try:
-        return replies.decode(data)
-    except ValueError as error:
-        if data.lstrip().startswith(b"<"):
-            raise bad_reply("the reply is a web page. Check `url`, whose path is often /mcp") from None
-        raise bad_reply(str(error)) from None
+def _unreadable(body: bytearray, error: ValueError) -> Failure:
+    if body[:1024].lstrip().startswith(b"<"):
+        return bad_reply("the reply is a web page. Check `url`, whose path is often /mcp")
+    return bad_reply(str(error))

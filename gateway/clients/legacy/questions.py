@@ -6,7 +6,8 @@ import time
 from msgspec.structs import replace
 
 from gateway.clients.legacy.channel import LegacyChannel
-from gateway.pipeline.request import EncodedResult, Handler, Request, Result
+from gateway.pipeline.encoded_result import EncodedResult
+from gateway.pipeline.request import Handler, Request, Result
 from gateway.protocol.errors import (
     INTERNAL_ERROR,
     MISSING_CAPABILITY,

@@ -8,6 +8,7 @@ from datetime import UTC, datetime
 
 from gateway.output.invisible import is_invisible
 from gateway.pipeline.approvals.records import ApprovalRequest, name_of
+from gateway.protocol.budget import budget
 from gateway.protocol.errors import FORBIDDEN, Failure
 
 _NOT_ASCII = re.compile(r"[^\x00-\x7e]")
@@ -17,6 +18,7 @@ def made_visible(text: str) -> str:
     """Spells out the characters that hide or reorder text, so that the user sees what is sent."""
 
     def escaped_if_invisible(match: re.Match[str]) -> str:
+        budget.check()
         character = match[0]
         if unicodedata.category(character)[0] in "CZ" or is_invisible(character):
             return json.dumps(character)[1:-1]

@@ -12,9 +12,8 @@ from gateway.pipeline.request import Request, Result
 from gateway.pipeline.wrapped_calls import CALL_READ_TOOL, CALL_TOOL
 from gateway.protocol.errors import Failure, Refusal
 from gateway.protocol.messages import Json, encode
-from gateway.workers.jobs import Payload
 from gateway.workers.large_requests import UnparsedArguments, parse_arguments
-from gateway.workers.pool import WorkerPool
+from gateway.workers.pool import workers
 
 FIND_TOOLS = "find_tools"
 DEFAULT_LIMIT = 5
@@ -59,8 +58,7 @@ DEFINITIONS: list[Json] = [
 class SearchTools:
     """Stands in front of all other tools, the gateway's own included."""
 
-    def __init__(self, views: Views, others: BuiltinTools, workers: WorkerPool) -> None:
-        self._workers = workers
+    def __init__(self, views: Views, others: BuiltinTools) -> None:
         self._views = views
         self._others = others
         self._search = ToolSearch()
@@ -81,8 +79,7 @@ class SearchTools:
         given = request.params.get("arguments")
         arguments: Json | UnparsedArguments
         if type(given) is UnparsedArguments:
-            name, json = await self._workers.run(request.caller, _inner_call_of_json, given.json)
-            arguments = UnparsedArguments(json)
+            name, arguments = await workers.run(request.caller, _large_inner_call, given)
             arguments.reservation, given.reservation = given.reservation, None
         else:
             name, arguments = _inner_call(given)
@@ -133,7 +130,7 @@ def _inner_call(given: object) -> tuple[str, Json]:
     return given["name"], arguments or {}
 
 
-def _inner_call_of_json(given: Payload) -> tuple[str, Payload]:
+def _large_inner_call(given: UnparsedArguments) -> tuple[str, UnparsedArguments]:
     """A worker's job."""
-    name, arguments = _inner_call(parse_arguments(given))
-    return name, encode(arguments)
+    name, arguments = _inner_call(given.parse())
+    return name, UnparsedArguments(encode(arguments))

@@ -18,8 +18,7 @@ from gateway.pipeline.request import Request
 from gateway.policy.live_config import LiveConfig
 from gateway.protocol.errors import FORBIDDEN, UNAVAILABLE, Failure
 from gateway.protocol.messages import Json, encode, object_at
-from gateway.workers.jobs import LARGE, Payload
-from gateway.workers.pool import WorkerPool
+from gateway.workers.jobs import LARGE
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -36,8 +35,7 @@ ANSWERS = Counter(
 class OutsideChecks:
     """The services of the config's `checks`."""
 
-    def __init__(self, config: LiveConfig, poster: Poster, workers: WorkerPool) -> None:
-        self.workers = workers
+    def __init__(self, config: LiveConfig, poster: Poster) -> None:
         self._config = config
         self._poster = poster
         self._failing: set[str] = set()
@@ -59,10 +57,10 @@ class OutsideChecks:
         return [name for name in names if name not in checks or checks[name].runs_at("result")]
 
     async def ask(
-        self, name: str, check: CheckSettings, request: Request, target: Target, stage: Stage, json: Payload
+        self, name: str, check: CheckSettings, request: Request, target: Target, stage: Stage, json: Raw
     ) -> Verdict:
         """Shows a check the arguments or the result. Returns its verdict if that allows the call."""
-        question = question_about(request.caller, request.method, target, stage, Raw(json))
+        question = question_about(request.caller, request.method, target, stage, json)
         began = time.monotonic()
         try:
             url, body, headers = await _off_loop_if(len(json) > LARGE, as_http, check, question)
@@ -92,7 +90,7 @@ class OutsideChecks:
         if typed := object_at(params, "argument"):
             arguments = arguments | {typed["name"]: typed["value"]}
         for name, check in self.for_stage(target, "arguments"):
-            verdict = await self.ask(name, check, request, target, "arguments", encode(arguments))
+            verdict = await self.ask(name, check, request, target, "arguments", Raw(encode(arguments)))
             if verdict.confirm or verdict.redact:
                 raise refused_by(name, "arguments", verdict.reason)
 
@@ -115,10 +113,11 @@ def _failed(name: str, stage: Stage, problem: str) -> Failure:
     return Failure("check_failed", message, code=UNAVAILABLE, detail=f"the check `{name}`: {problem}")
 
 
-def _require_present(texts: tuple[str, ...], json: Payload) -> None:
+def _require_present(texts: tuple[str, ...], json: Raw) -> None:
     """A text that is not there was probably misquoted, and what the check has found would get through."""
+    shown = bytes(json)
     for text in texts:
-        if not text or "\0" in text or encode(text)[1:-1] not in json:
+        if not text or "\0" in text or encode(text)[1:-1] not in shown:
             raise NoAnswer("a text in its `redact` is not in any string or number that it was shown")
 
 

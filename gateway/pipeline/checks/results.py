@@ -1,6 +1,7 @@
 """Shows what a backend has answered to the checks whose `stages` include `result`."""
 
-from gateway.backends.transports.large_replies import UNPARSED, UnparsedResult, parse_result
+from msgspec import Raw
+
 from gateway.catalog.routing import Target
 from gateway.output.invisible import visible_json
 from gateway.output.redaction.redactor import Redactor
@@ -8,26 +9,23 @@ from gateway.pipeline.checks.asking import OutsideChecks
 from gateway.pipeline.output import Output
 from gateway.pipeline.request import Request
 from gateway.protocol.errors import Failure, Refusal, RpcError
-from gateway.protocol.messages import Json, decode, encode, without
-from gateway.workers.jobs import Payload
+from gateway.protocol.messages import Json, encode, without
+from gateway.workers.pool import workers
+from gateway.workers.unparsed import unparsed_in, whole_error, whole_result
 
 
 async def check_result(
-    checks: OutsideChecks, request: Request, target: Target, output: Output, result: Json
+    checks: OutsideChecks, request: Request, target: Target, output: Output, result: Json | RpcError
 ) -> None:
     """Raises Failure if the result is withheld. Otherwise `output` will redact what the checks have found.
 
     A check sees the whole result, before it is cut or put into pages.
     """
     for name, check in checks.for_stage(target, "result"):
-        unparsed, request_id = result.get(UNPARSED), None
-        if type(unparsed) is UnparsedResult:
+        if unparsed := unparsed_in(result):
             request.control.reservation = unparsed.reservation
-            json, request_id = unparsed.json, unparsed.request_id
-        else:
-            json = encode(result)
-        _, shown = await checks.workers.run_if_slow(
-            request.caller, _as_shown, json, request_id, output.redactor, output.removes_invisible
+        shown = await workers.run_if_slow(
+            request.caller, _as_shown, result, output.redactor, output.removes_invisible
         )
         verdict = await checks.ask(name, check, request, target, "result", shown)
         if verdict.redact:
@@ -42,17 +40,16 @@ async def check_error(
         return
     waited_before = request.audit.waited_ms
     try:
-        await check_result(checks, request, target, output, {"error": error.as_json()})
+        await check_result(checks, request, target, output, error)
     finally:
         request.audit.waited_ms = waited_before  # `Sender` counts this wait as the backend's time.
 
 
-def _as_shown(
-    json: Payload, request_id: int | None, redactor: Redactor, removes_invisible: bool
-) -> tuple[None, Payload]:
-    """A worker's job. With a `request_id`, the JSON is a whole response."""
-    result = decode(json) if request_id is None else parse_result(json, request_id)
+def _as_shown(answer: Json | RpcError, redactor: Redactor, removes_invisible: bool) -> Raw:
+    result = (
+        {"error": whole_error(answer).as_json()} if isinstance(answer, RpcError) else whole_result(answer)
+    )
     result = without(result, "requestState")  # No client can read it, and it may hold a credential.
     if removes_invisible:
         result = visible_json(result, False)
-    return None, encode(redactor.json(result))
+    return Raw(encode(redactor.json(result)))

@@ -9,7 +9,8 @@ from gateway.catalog.routing import Target
 from gateway.pipeline.flows.tracker import FlowTracker
 from gateway.protocol import questions
 from gateway.protocol.errors import Failure, Refusal, RpcError
-from gateway.protocol.messages import Json, encode
+from gateway.protocol.messages import Json
+from gateway.workers.unparsed import size_of
 
 MAX_HELD_SIZE = 2**20
 """Once this many bytes of one call's notifications wait for their mark, further ones are dropped."""
@@ -47,7 +48,7 @@ class MarkedDelivery:
         if self._has_answer or self._held_size > MAX_HELD_SIZE:
             return False
         self._held.append(message)
-        self._held_size += len(encode(message))
+        self._held_size += size_of(message)
         if self._releasing is None:
             self._releasing = spawn(self._release())
         return True

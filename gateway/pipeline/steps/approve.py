@@ -5,10 +5,11 @@ import time
 from collections.abc import Awaitable
 from typing import NoReturn
 
+from msgspec import Raw
+
 from gateway.pipeline.approvals import wording
 from gateway.pipeline.approvals.queue import MAX_ARGUMENTS_SIZE, new_request_id
 from gateway.pipeline.approvals.records import ApprovalRequest, OwnConfirmation
-from gateway.pipeline.params import arguments_of
 from gateway.pipeline.request_state import FIRST_ROUND, RequestState
 from gateway.pipeline.steps.limit import count_against_rates
 from gateway.pipeline.steps.shown_call import ShownCall
@@ -17,6 +18,7 @@ from gateway.protocol.errors import Failure
 from gateway.protocol.messages import Json, canonical
 from gateway.protocol.questions import lacking
 from gateway.telemetry.record import Approver
+from gateway.workers.pool import workers
 
 QUESTION_KEY = "gateway_confirmation"
 
@@ -45,7 +47,11 @@ class Approve(Step):
         return self._approve(call)
 
     async def _approve(self, call: LiveCall) -> None:
-        shown, terms = ShownCall.of(call), _digest_of_terms(call)
+        backend, given = str(call.target.backend.name), call.request.params.get("arguments")
+        shown = await workers.run_if_slow(
+            call.request.caller, ShownCall.of, call.proposed, backend, call.target.name, given
+        )
+        terms = _digest_of_terms(call, shown)
         if call.state.approved:
             _continue_approved_call(call, terms)
         else:
@@ -61,7 +67,7 @@ class Approve(Step):
         needs_browser = needs_confirmation and (in_browser or not client_can_ask)
         if needs_browser and not self._can_sign_in(call):
             raise _cannot_be_asked(shown, in_browser)
-        queued = await self._find(call) if needs_browser or needs_approvers or state.linked else None
+        queued = await self._find(call, shown) if needs_browser or needs_approvers or state.linked else None
 
         own: OwnConfirmation
         if not needs_confirmation or (queued and queued.is_confirmed(in_browser)):
@@ -92,9 +98,9 @@ class Approve(Step):
             "requestState": await self.services.states.seal(call.request, call.target, state),
         }
 
-    async def _find(self, call: LiveCall) -> ApprovalRequest | None:
+    async def _find(self, call: LiveCall, shown: ShownCall) -> ApprovalRequest | None:
         """Returns this call's place in the queue. Raises Failure if the call has been turned down."""
-        queue, request, fingerprint = self.services.approvals, call.request, _fingerprint(call)
+        queue, request, fingerprint = self.services.approvals, call.request, _fingerprint(call, shown)
         queued = await queue.find_call(request.caller, fingerprint)
         if queued:
             request.audit.record.approval = queued.id
@@ -217,21 +223,21 @@ def _approver_groups(call: LiveCall) -> tuple[tuple[str, ...], ...]:
     return tuple(tuple(sorted(map(str, each.groups))) for each in call.target.decision.grant.approvers)
 
 
-def _digest_of_terms(call: LiveCall) -> str:
+def _digest_of_terms(call: LiveCall, shown: ShownCall) -> str:
     """The sealed state is bound to the client's arguments. This binds it to what the policy made of them,
     and to who must approve. It is empty if the policy has added neither.
     """
-    checked, groups = canonical(call.proposed.parsed_arguments()), _approver_groups(call)
+    checked, groups = shown.canonical_arguments, _approver_groups(call)
     if groups:
         return hashlib.sha256(checked + canonical(groups)).hexdigest()
-    return "" if checked == canonical(arguments_of(call.request)) else hashlib.sha256(checked).hexdigest()
+    return hashlib.sha256(checked).hexdigest() if shown.is_rewritten else ""
 
 
-def _fingerprint(call: LiveCall) -> str:
+def _fingerprint(call: LiveCall, shown: ShownCall) -> str:
     """Two calls are the same if all of this is. A new session or a refreshed token makes no difference."""
     request, target = call.request, call.target
     caller = (request.caller.key_at_endpoint, request.caller.client)
-    what = (target.backend.name, request.method, target.name, call.proposed.parsed_arguments())
+    what = (target.backend.name, request.method, target.name, Raw(shown.canonical_arguments))
     needs = (_approver_groups(call), [float(each.within) for each in target.decision.grant.approvers])
     return hashlib.sha256(canonical((caller, what, needs))).hexdigest()
 
@@ -247,7 +253,7 @@ def _new_request(call: LiveCall, shown: ShownCall) -> ApprovalRequest:
     within = float(min((each.within for each in approvers), default=request.limits.input_timeout))
     return ApprovalRequest(
         id=new_request_id(),
-        fingerprint=_fingerprint(call),
+        fingerprint=_fingerprint(call, shown),
         caller=request.caller.without_rights(),
         backend=shown.backend,
         method=request.method,

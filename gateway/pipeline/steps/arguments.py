@@ -7,12 +7,12 @@ from gateway.output.redaction.redactor import MARK, Redactor
 from gateway.pipeline.params import passed_on
 from gateway.pipeline.steps.step import LiveCall, ProposedCall, Step
 from gateway.policy.arguments.conversion import converted_arguments
-from gateway.protocol.budget import OverBudget, budget
 from gateway.protocol.errors import INVALID_PARAMS, Failure, Refusal
 from gateway.protocol.messages import Json, encode
 from gateway.protocol.mirrors import Mirror, headers_for, mirrored_values
-from gateway.workers.jobs import Payload
-from gateway.workers.large_requests import UnparsedArguments, parse_arguments
+from gateway.protocol.numbers import decimal_count
+from gateway.workers.large_requests import CheckedText, UnparsedArguments
+from gateway.workers.pool import workers
 
 MAX_AUDITED_SIZE = 1024
 
@@ -28,8 +28,10 @@ class SchemaMismatch(Failure):
 
 
 class _Report(msgspec.Struct):
-    """What a check has found. It is small, however large the arguments are."""
+    """What a check has found."""
 
+    arguments: Json | Raw
+    """Those to be sent. If they came as text, they are in `text` until that is joined."""
     failure: Failure | None = None
     audited: Json | None = None
     """The arguments that the grant's `audit` names."""
@@ -38,10 +40,11 @@ class _Report(msgspec.Struct):
     headers: dict[str, str] | None = None
     """Those headers for the backend."""
     secrets_set: frozenset[str] = frozenset()
+    text: CheckedText | None = None
 
 
 class CheckArguments(Step):
-    """The backend gets the checked values, encoded afresh, so it cannot read them another way."""
+    """The backend gets the checked values in a form that it cannot read another way. See `CheckedText`."""
 
     @staticmethod
     def decide(call: ProposedCall) -> None:
@@ -56,13 +59,11 @@ class CheckArguments(Step):
         given, mirrors, grant = params.get("arguments"), target.item.mirrors, target.decision.grant
         redactor = target.backend.secrets.redactor(request.caller, {}, grant.redact) if grant.audit else None
         if type(given) is dict or given is None:
-            try:
-                with budget:
-                    report = _check(given or {}, proposed, mirrors, redactor)
-            except OverBudget:
-                report = await self._check_in_worker(proposed, encode(given or {}), mirrors, redactor)
+            report = await workers.run_if_slow(
+                request.caller, _check, given or {}, proposed, mirrors, redactor
+            )
         elif type(given) is UnparsedArguments:
-            report = await self._check_in_worker(proposed, given.json, mirrors, redactor)
+            report = await _check_text(given, proposed, mirrors, redactor)
             given.reservation = None
         else:
             raise Refusal("malformed", "`arguments` must be an object.")
@@ -77,71 +78,72 @@ class CheckArguments(Step):
         if report.secrets_set:  # A secret's file may be replaced before the answer comes.
             call.secrets_set = report.secrets_set
             target.backend.secrets.remember_set(request.caller, report.secrets_set)
-        params["name"], params["arguments"] = target.name, proposed.arguments
+        params["name"] = target.name
+        params["arguments"] = proposed.arguments = report.arguments
 
-    async def check_altered(self, call: LiveCall, altered: Payload) -> None:
+    async def check_altered(self, call: LiveCall, altered: UnparsedArguments) -> None:
         """For a step that has changed the checked arguments. Raises Failure unless they pass again."""
         request, target, proposed = call.request, call.target, call.proposed
         assert target.item
         grant, mirrors = target.decision.grant, target.item.mirrors
         redactor = target.backend.secrets.redactor(request.caller, {}, grant.redact) if grant.audit else None
         proposed.arguments = {}
-        report, checked = await self.services.workers.run_if_slow(
-            request.caller, _check_json, altered, proposed, mirrors, redactor
-        )
+        report = await _check_text(altered, proposed, mirrors, redactor)
         if report.audited is not None:
             request.audit.record.arguments = report.audited
         if report.failure:
             report.failure.message = f"An outside check has redacted the arguments. {report.failure.message}"
             raise report.failure
         call.headers = report.headers
-        call.params["arguments"] = proposed.arguments = Raw(checked)
-
-    async def _check_in_worker(
-        self, call: ProposedCall, given: Payload, mirrors: tuple[Mirror, ...], redactor: Redactor | None
-    ) -> _Report:
-        call.arguments = {}
-        report, checked = await self.services.workers.run(
-            call.caller, _check_json, given, call, mirrors, redactor
-        )
-        call.arguments = Raw(checked)
-        return report
+        call.params["arguments"] = proposed.arguments = report.arguments
 
 
-def _check_json(
-    given: Payload, call: ProposedCall, mirrors: tuple[Mirror, ...], redactor: Redactor | None
-) -> tuple[_Report, Payload]:
-    """A worker's job. The payload that it returns is the arguments to send."""
-    report = _check(parse_arguments(given), call, mirrors, redactor)
-    return report, encode(call.arguments)
-
-
-def _check(
-    given: Json, call: ProposedCall, mirrors: tuple[Mirror, ...], audit_redactor: Redactor | None
+async def _check_text(
+    given: UnparsedArguments, call: ProposedCall, mirrors: tuple[Mirror, ...], redactor: Redactor | None
 ) -> _Report:
-    """Does all that needs the parsed arguments. It leaves those to be sent in `call`."""
-    report, decision = _Report(), call.decision
-    try:
-        sent = call.arguments = _to_send(call, given)
-    except Failure as failure:
-        failure.drop_traceback()
-        report.failure, sent = failure, {}
-    if mirrors:
-        report.expected_headers = mirrored_values(mirrors, given)
-        report.headers = headers_for(mirrors, sent)
-    if decision.private_values:
-        report.secrets_set = decision.secrets_set(call.caller)
-    if audit_redactor:
-        # A refused call is audited with what the client gave, and an allowed one with what is sent.
-        shown = given if report.failure else decision.as_shown(sent)
-        report.audited = _as_audited(shown, decision.grant.audit, audit_redactor)
+    report = await workers.run_if_slow(call.caller, _check, given, call, mirrors, redactor)
+    if report.text:
+        report.arguments = report.text.joined(given)
     return report
 
 
-def _to_send(call: ProposedCall, given: Json) -> Json:
+def _check(
+    arguments: Json | UnparsedArguments,
+    call: ProposedCall,
+    mirrors: tuple[Mirror, ...],
+    audit_redactor: Redactor | None,
+) -> _Report:
+    """A job that does all that needs the parsed arguments."""
+    try:
+        if isinstance(arguments, UnparsedArguments):
+            decimals_before = decimal_count.made
+            given = arguments.parse()
+            sent = _to_send(call, given, may_hold_decimals=decimal_count.made != decimals_before)
+            report = _Report({}, text=CheckedText.of(sent, given, arguments))
+        else:
+            given = arguments
+            sent = _to_send(call, given)
+            report = _Report(sent)
+    except Failure as failure:
+        failure.drop_traceback()
+        sent = {}
+        report = _Report(sent, failure)
+    if mirrors:
+        report.expected_headers = mirrored_values(mirrors, given)
+        report.headers = headers_for(mirrors, sent)
+    if call.decision.private_values:
+        report.secrets_set = call.decision.secrets_set(call.caller)
+    if audit_redactor:
+        # A refused call is audited with what the client gave, and an allowed one with what is sent.
+        shown = given if report.failure else call.decision.as_shown(sent)
+        report.audited = _as_audited(shown, call.decision.grant.audit, audit_redactor)
+    return report
+
+
+def _to_send(call: ProposedCall, given: Json, may_hold_decimals: bool = True) -> Json:
     """Raises Failure if the arguments are not allowed."""
     try:
-        return _checked(call, given, must_fit_schema=True)
+        return _checked(call, given, must_fit_schema=True, may_hold_decimals=may_hold_decimals)
     except Failure:
         # Most calls are right as they come, so only one that fails is converted, and checked again.
         if call.definition is None or call.input_schema is None:
@@ -152,12 +154,16 @@ def _to_send(call: ProposedCall, given: Json) -> Json:
         return _checked(call, converted, must_fit_schema=call.enforces_schema)
 
 
-def _checked(call: ProposedCall, arguments: Json, must_fit_schema: bool) -> Json:
+def _checked(
+    call: ProposedCall, arguments: Json, must_fit_schema: bool, may_hold_decimals: bool = True
+) -> Json:
     arguments = call.decision.checked_arguments(
         arguments, call.caller, call.data_folder, call.definition, partial=call.partial
     )
-    if must_fit_schema and call.input_schema and (problem := call.input_schema.problem(arguments)):
-        raise SchemaMismatch(problem)
+    if must_fit_schema and call.input_schema:
+        problem = call.input_schema.problem(arguments, may_hold_decimals=may_hold_decimals)
+        if problem:
+            raise SchemaMismatch(problem)
     return arguments
 
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Awaitable
 
+from msgspec import Raw
+
 from gateway.output.redaction.further import redactor_of_texts
 from gateway.pipeline.checks.asking import MAX_REASON, refused_by
 from gateway.pipeline.steps.arguments import CheckArguments
 from gateway.pipeline.steps.step import LiveCall, ProposedCall, Step
-from gateway.policy.decision import Decision
 from gateway.policy.stubs import StubbedRedaction
-from gateway.protocol.messages import decode, encode
-from gateway.workers.jobs import Payload
+from gateway.protocol.messages import encode
+from gateway.workers.large_requests import UnparsedArguments
+from gateway.workers.pool import workers
 
 
 class AskOutsideChecks(Step):
@@ -33,15 +35,12 @@ class AskOutsideChecks(Step):
 
     async def _ask_each(self, call: LiveCall) -> None:
         request, target, checks = call.request, call.target, self.services.checks
-        run_if_slow = self.services.workers.run_if_slow
         for name, check in checks.for_stage(target, "arguments"):
-            sent = encode(call.proposed.arguments)
-            shown: Payload = sent
-            if target.decision.private_values:
-                _, shown = await run_if_slow(request.caller, _masked, sent, target.decision)
+            shown = await workers.run_if_slow(request.caller, _as_shown, call.proposed)
             verdict = await checks.ask(name, check, request, target, "arguments", shown)
             if verdict.redact:
-                _, redacted = await run_if_slow(request.caller, _redacted, sent, frozenset(verdict.redact))
+                texts = frozenset(verdict.redact)
+                redacted = await workers.run_if_slow(request.caller, _redacted, call.proposed, texts)
                 if target.item is None:  # A resource has nothing but its URI.
                     raise refused_by(name, "arguments", verdict.reason)
                 await CheckArguments(self.services).check_altered(call, redacted)
@@ -54,11 +53,12 @@ def _why_confirm(name: str, reason: str) -> str:
     return f"The check `{name}` asks for confirmation of this call. {reason[:MAX_REASON]}".rstrip()
 
 
-def _masked(arguments: Payload, decision: Decision) -> tuple[None, Payload]:
-    """A worker's job. It hides the secrets that `set` has put in."""
-    return None, encode(decision.as_shown(decode(arguments)))
+def _as_shown(call: ProposedCall) -> Raw:
+    """Returns the arguments without the secrets that `set` has put in."""
+    if call.decision.private_values:
+        return Raw(encode(call.decision.as_shown(call.parsed_arguments())))
+    return call.arguments if isinstance(call.arguments, Raw) else Raw(encode(call.arguments))
 
 
-def _redacted(arguments: Payload, texts: frozenset[str]) -> tuple[None, Payload]:
-    """A worker's job."""
-    return None, encode(redactor_of_texts(texts).data(decode(arguments)))
+def _redacted(call: ProposedCall, texts: frozenset[str]) -> UnparsedArguments:
+    return UnparsedArguments(encode(redactor_of_texts(texts).data(call.parsed_arguments())))

@@ -6,9 +6,10 @@ from typing import NamedTuple
 from msgspec import Raw
 
 from gateway.pipeline.approvals.wording import made_visible
-from gateway.pipeline.steps.step import LiveCall
+from gateway.pipeline.params import arguments_in
+from gateway.pipeline.steps.step import ProposedCall
 from gateway.protocol.errors import Failure
-from gateway.protocol.messages import Json, as_text
+from gateway.protocol.messages import Json, as_text, canonical
 
 MAX_SHOWN = 64 * 2**10
 """Characters of arguments. Nobody can agree to a part of a call, so a larger one is refused."""
@@ -24,24 +25,31 @@ class ShownCall(NamedTuple):
     """Those that the backend will get, with the secrets of `set` masked."""
     reasons: tuple[str, ...]
     """Each is one line, since it may hold a backend's own name for a tool."""
+    canonical_arguments: bytes
+    """The same with no mask, in the form that is hashed."""
+    is_rewritten: bool
+    """Whether they differ from those that the client gave."""
 
     @classmethod
-    def of(cls, call: LiveCall) -> "ShownCall":
-        """Raises Failure if the arguments are too large to show."""
-        target, proposed = call.target, call.proposed
-        if isinstance(proposed.arguments, Raw) and len(proposed.arguments) > MAX_SHOWN * _MAX_CHARACTER_SIZE:
-            raise _too_large()  # This spares the event loop parsing them.
-        arguments = as_text(target.decision.as_shown(proposed.parsed_arguments()), indent=2)
+    def of(cls, call: ProposedCall, backend: str, name: str, given: object) -> "ShownCall":
+        """A job for `workers.run_if_slow`. Raises Failure if the arguments are too large to show."""
+        if isinstance(call.arguments, Raw) and len(call.arguments) > MAX_SHOWN * _MAX_CHARACTER_SIZE:
+            raise _too_large()  # This spares parsing them.
+        checked = call.parsed_arguments()
+        arguments = as_text(call.decision.as_shown(checked), indent=2)
         if len(arguments) <= MAX_SHOWN:
             arguments = made_visible(arguments)
         if len(arguments) > MAX_SHOWN:
             raise _too_large()
-        reasons = (" ".join(each.reason.split()) for each in proposed.confirmations)
+        reasons = (" ".join(each.reason.split()) for each in call.confirmations)
+        canonical_arguments = canonical(checked)
         return cls(
-            str(target.backend.name),
-            made_visible(json.dumps(target.name, ensure_ascii=False)),
+            backend,
+            made_visible(json.dumps(name, ensure_ascii=False)),
             arguments,
             tuple(made_visible(reason) for reason in reasons if reason),
+            canonical_arguments,
+            is_rewritten=canonical_arguments != canonical(arguments_in(given)),
         )
 
     @property

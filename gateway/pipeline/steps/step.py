@@ -21,9 +21,9 @@ from gateway.policy.decision import Decision
 from gateway.policy.flows import NO_MARKS, Flow, Marks
 from gateway.policy.live_config import LiveConfig
 from gateway.policy.stubs import CheckStub
-from gateway.protocol.messages import Json, decode
+from gateway.protocol.messages import Json
 from gateway.protocol.schemas import Schema
-from gateway.workers.pool import WorkerPool
+from gateway.workers.unparsed import Unparsed
 
 _NO_SECRETS: frozenset[str] = frozenset()
 
@@ -73,9 +73,10 @@ class ProposedCall(msgspec.Struct):
         self.confirmations += (Confirmation(reason, in_browser),)
 
     def parsed_arguments(self) -> Json:
-        """Large ones are parsed on the event loop, so ask only when the policy needs their values."""
-        arguments: Json = decode(bytes(self.arguments)) if isinstance(self.arguments, Raw) else self.arguments
-        return arguments
+        """They may be large, so a live call must ask for them only in a job of `workers.run_if_slow`."""
+        if isinstance(self.arguments, Raw):
+            return Unparsed(memoryview(self.arguments)).parse()
+        return self.arguments
 
 
 class LiveCall:
@@ -122,7 +123,6 @@ class StepServices(msgspec.Struct, frozen=True):
     states: RequestStates
     sender: Sender
     task_ids: TaskIds
-    workers: WorkerPool
     checks: OutsideChecks
     approvals: ApprovalQueue
     flows: FlowTracker
