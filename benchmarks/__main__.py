@@ -14,7 +14,18 @@ import psutil
 import uvloop
 
 import gateway
-from benchmarks import confinement, features, guarded, relaying, release, scaling, sizes, tenants
+from benchmarks import (
+    confinement,
+    crowd,
+    features,
+    guarded,
+    policy_files,
+    relaying,
+    release,
+    scaling,
+    sizes,
+    tenants,
+)
 from benchmarks.chart import chart
 from benchmarks.company import finding, guards, pages, signing_in
 from benchmarks.load import CONNECTIONS, ROUNDS
@@ -36,6 +47,8 @@ SECTIONS = {
     "streams": scaling.streams,
     "redis": scaling.redis,
     "tenants": tenants.neighbours,
+    "crowd": crowd.crowd,
+    "loading": policy_files.loading,
     "start": features.start,
     "sandbox": confinement.confinement,
     "elicitation": features.elicitation,

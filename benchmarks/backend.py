@@ -133,9 +133,10 @@ def send(port: int, connections: int, size: int) -> None:
 
 
 class Server:
-    def __init__(self, era: str, extra_tools: int) -> None:
+    def __init__(self, era: str, extra_tools: int, is_changing: bool = False) -> None:
         self.modern = era == "modern"
         self.tools = msgspec.Raw(encode(tool_list(extra_tools)))
+        self.is_changing = is_changing
 
     def answer(self, body: bytes) -> bytes:
         """Empty for a notification."""
@@ -151,6 +152,8 @@ class Server:
             return encode(
                 {"jsonrpc": "2.0", "id": encode(id).decode()} | question(params["arguments"]["tag"])
             )
+        elif params["arguments"].get("as") == "error":
+            return self.log_and_fail(id, params["arguments"])
         else:
             result = self.call(params)
         if result is None:
@@ -161,9 +164,19 @@ class Server:
             result.setdefault("resultType", "complete")
         return encode({"jsonrpc": "2.0", "id": id, "result": result})
 
+    def log_and_fail(self, id: object, arguments: Json) -> bytes:
+        """Two lines, for stdio."""
+        value = encoded_document(arguments["shape"], arguments["size"])
+        log = {"method": "notifications/message", "params": {"level": "error", "data": value}}
+        failure = {"id": id, "error": {"code": 1, "message": arguments["tag"], "data": value}}
+        return b"\n".join(encode({"jsonrpc": "2.0"} | each) for each in (log, failure))
+
     def describe(self, method: str, params: Json) -> Json | None:
         cacheable = {"ttlMs": 3_600_000, "cacheScope": "public"} if self.modern else {}
         offer = {"capabilities": {"tools": {}}}
+        if method == "tools/list" and self.is_changing:
+            changed = bytes(self.tools).replace(b'"Runs ', b'"Runs (%d) ' % random.randrange(10**9))
+            return {"tools": msgspec.Raw(changed), "ttlMs": 0, "cacheScope": "public"}
         if method == "tools/list":
             return {"tools": self.tools} | cacheable
         if method == "server/discover" and self.modern:
@@ -178,6 +191,10 @@ class Server:
         tag = arguments["tag"]
         if name == "fetch":
             value = encoded_document(arguments["shape"], arguments["size"])
+            if arguments.get("as") == "question":
+                asked = question(tag)
+                asked["params"]["records"] = value
+                return {"resultType": "input_required", "inputRequests": {"only": asked}}
             if arguments["shape"] == "text":
                 return said(tag, value)
             return said(tag) | {"structuredContent": {"records": value}}
@@ -245,11 +262,12 @@ def main() -> None:
     parser.add_argument("--cores", type=int, nargs="+", required=True)
     parser.add_argument("--port", type=int)
     parser.add_argument("--extra-tools", type=int, default=0)
+    parser.add_argument("--changing", action="store_true")
     parser.add_argument("--nice", type=int, default=0)
     options = parser.parse_args()
     os.sched_setaffinity(0, options.cores)  # A child would otherwise share its bridge's core.
     os.nice(options.nice)
-    server = Server(options.era, options.extra_tools)
+    server = Server(options.era, options.extra_tools, options.changing)
     if options.port:
         import uvloop
 

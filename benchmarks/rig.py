@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import os
+import secrets
 import socket
 import subprocess
 import sys
@@ -141,6 +142,15 @@ class Rig:
         port = free_port()
         command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", "", "--dir", self.folder]
         return port, await self.start(command, port, OTHER_CORES)
+
+    def replica_settings(self, redis_port: int) -> Json:
+        """What the replicas on one Redis have in common."""
+        return {
+            "url": "https://gateway.example/mcp",
+            "redis": f"redis://127.0.0.1:{redis_port}",
+            "secret": secrets.token_hex(32),
+            "data_dir": str(self.new_folder()),
+        }
 
     def configure(self, backends: dict[str, Json], policy: Json = ALLOW_ALL, **settings: object) -> Path:
         """Writes a config in which all that is not given is the default. One backend has no prefix."""

@@ -2,7 +2,6 @@
 
 import itertools
 import resource
-import secrets
 from contextlib import closing
 
 from benchmarks.backend import ERAS, tool_list
@@ -104,12 +103,7 @@ async def redis(run: Run) -> None:
         with run.row(f"Redis, {era} client, {era} stdio backend", note) as (rig, table):
             backend = stdio_backend(era)
             port, server = await rig.redis()
-            shared = {
-                "url": "https://gateway.example/mcp",
-                "redis": f"redis://127.0.0.1:{port}",
-                "secret": secrets.token_hex(32),
-                "data_dir": str(rig.new_folder()),
-            }
+            shared = rig.replica_settings(port)
             alone = await rig.gateway(backend)
             owner, other = await rig.gateway(backend, **shared), await rig.gateway(backend, **shared)
             # The child starts where it is first needed, and both replicas must reach that one.

@@ -5,16 +5,17 @@ import multiprocessing
 import os
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
 import uvloop
 
-from benchmarks.backend import encoded_document
+from benchmarks.backend import EMAIL, Json, encoded_document, tool_list
 from benchmarks.client import Client, expect
 from benchmarks.load import connected, drive, percentiles, with_workers
 from benchmarks.report import P99
-from benchmarks.rig import ALL_CORES, ALLOW_ALL, Gateway, stdio_backend
+from benchmarks.rig import ALL_CORES, ALLOW_ALL, Gateway, Rig, stdio_backend
 from benchmarks.run import Run
 from benchmarks.work import KIB, MIB, Work, large_argument, new_tag, small_call
 
@@ -24,6 +25,7 @@ SECONDS_PER_RUN_SECOND = 15
 NICEST = 19
 """The flood and its backend share the machine with the quiet client, and may delay it only through us."""
 FILES = 20_000
+TOOLS = 9600
 SLOWEST, MEMORY = "slowest ms", "peak MiB"
 
 
@@ -32,6 +34,9 @@ class Flood(NamedTuple):
 
     work: Callable[[Path], Work]
     connections: int = 1
+    backend_options: tuple[str, ...] = ()
+    is_forwarded: bool = False
+    """Whether their child runs on another replica."""
 
 
 def missing_paths(folder: Path) -> Work:
@@ -62,6 +67,33 @@ def large_meta(folder: Path) -> Work:
     return work
 
 
+def changing_list(folder: Path) -> Work:
+    async def work(client: Client) -> None:
+        tools = (await client.rpc("tools/list", {}))["tools"]
+        expect(sum(tool["name"].startswith("noisy_") for tool in tools), len(tool_list(0)) + TOOLS)
+
+    return work
+
+
+def other_messages(folder: Path) -> Work:
+    """A log line and then an error, and a question, each of records that are full of addresses."""
+    meta = {"io.modelcontextprotocol/logLevel": "info"}
+
+    async def work(client: Client) -> None:
+        arguments = {"tag": new_tag(), "shape": "records", "size": 3 * MIB}
+        params = {"name": "redacted_fetch", "arguments": arguments | {"as": "error"}, "_meta": meta}
+        connection = await client.begin("tools/call", params)
+        await connection.wait()
+        log, failure = connection.messages()
+        expect(log["params"]["data"].count("[redacted:email]") > 100, True)
+        expect(failure["error"]["message"], arguments["tag"])
+        asked = await client.call("redacted_fetch", **arguments, **{"as": "question"})
+        records = asked["inputRequests"]["only"]["params"]["records"]
+        expect(records[-1]["owner"]["email"] != EMAIL, True)
+
+    return work
+
+
 FLOODS = {
     "500 missing paths in a large folder": Flood(missing_paths),
     "3 MiB results, redacted": Flood(results("redacted_fetch", 3 * MIB)),
@@ -74,6 +106,11 @@ FLOODS = {
     "six uploads of 3.5 MiB at once": Flood(
         lambda _: large_argument("records", 3584 * KIB, "noisy_store"), 6
     ),
+    f"{TOOLS:,} tools that change with each list": Flood(
+        changing_list, 2, ("--extra-tools", str(TOOLS), "--changing")
+    ),
+    "log lines, errors and questions of 3 MiB, redacted": Flood(other_messages),
+    "8 MiB results from another replica": Flood(results("noisy_fetch", 8 * MIB), 4, is_forwarded=True),
 }
 
 
@@ -108,14 +145,7 @@ async def neighbours(run: Run) -> None:
                 folder = rig.new_folder()
                 for number in range(FILES if FLOODS[name].work is missing_paths else 0):
                     (folder / f"{number}.txt").touch()
-                noisy = stdio_backend("modern", "--nice", str(NICEST))
-                config = rig.configure({"quiet": stdio_backend("modern"), "noisy": noisy, "redacted": noisy})
-                paths = {"paths": {"items": {"under": str(folder)}, "optional": True}}
-                rig.write_policy(
-                    config, "noisy", {"tools": ALLOW_ALL["tools"] | {"echo": {"arguments": paths}}}
-                )
-                rig.write_policy(config, "redacted", {"tools": {"fetch": {"redact": ["email"]}}})
-                gateway = await rig.serve(config, ALL_CORES)
+                gateway = await _gateway_for(FLOODS[name], rig, folder)
                 quiet = await gateway.contender("modern", lambda client: small_call(client, "quiet_echo"))
                 async with connected(quiet.clients):
                     await drive(quiet.clients, quiet.work, 1, QUIET_RATE)
@@ -131,6 +161,31 @@ async def neighbours(run: Run) -> None:
                 table.goal(P99, table.median("beside", P99), "under", max(20, 3 * table.median("alone", P99)))
                 table.goal(SLOWEST, table.median("beside", SLOWEST), "at most", 50)
                 table.goal(MEMORY, table.median("beside", MEMORY), "under", 500)
+
+
+async def _gateway_for(noise: Flood, rig: Rig, folder: Path) -> Gateway:
+    nice = ("--nice", str(NICEST))
+    backends = {
+        "quiet": stdio_backend("modern"),
+        "noisy": stdio_backend("modern", *nice, *noise.backend_options),
+        "redacted": stdio_backend("modern", *nice),
+    }
+
+    async def serve(settings: Json) -> Gateway:
+        config = rig.configure(backends, **settings)
+        paths = {"paths": {"items": {"under": str(folder)}, "optional": True}}
+        rig.write_policy(config, "noisy", {"tools": ALLOW_ALL["tools"] | {"echo": {"arguments": paths}}})
+        rig.write_policy(config, "redacted", {"tools": {"fetch": {"redact": ["email"]}}})
+        return await rig.serve(config, ALL_CORES)
+
+    if not noise.is_forwarded:
+        return await serve({})
+    redis_port, _ = await rig.redis()
+    shared = rig.replica_settings(redis_port)
+    owner = await serve(shared)
+    with closing(await owner.client("modern", owner.token("bob", "noisy"))) as client:
+        await small_call(client, "noisy_echo")  # The child starts where it is first needed.
+    return await serve(shared)
 
 
 def _peak_memory(gateway: Gateway) -> int:
