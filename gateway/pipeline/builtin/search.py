@@ -89,11 +89,11 @@ class SearchTools:
     async def _find(self, request: Request) -> Json:
         request.audit.record.tool = request.audit.tool_label = FIND_TOOLS
         query, limit = _query_and_limit(request.params.get("arguments"))
-        merged = await self._search.backend_tools(self._views.of(request), request)
-        own_tools = list((await self._others.definitions(request, merged)).values())
-        if merged.all_backends_down and not own_tools:
+        listed = await self._search.backend_tools(self._views.of(request), request)
+        own_tools = list((await self._others.definitions(request, listed.merged)).values())
+        if listed.merged.all_backends_down and not own_tools:
             raise Failure("backend_down", "No backend is available. Try again later.")
-        found = await self._search.find(request.caller, merged, own_tools, query, limit)
+        found = await self._search.find(listed, own_tools, query, limit)
         # Each definition is sent twice, and as text it may double in size.
         room = request.limits.output_size // 3
         tools = []
