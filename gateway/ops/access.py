@@ -1,13 +1,14 @@
 """Who may use what: by grant, by person, by group or by tool."""
 
-import asyncio
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import AsyncIterator, Container, Iterable, Iterator
 from dataclasses import dataclass
+from typing import TypeVar
 
 import msgspec
 
 from gateway.auth.tokens.people import People, Person
 from gateway.auth.tokens.revocations import Revocations
+from gateway.base.principal import Principal
 from gateway.config.conditions import Conditions
 from gateway.ops.errors import OperationError
 from gateway.ops.operator import Operator
@@ -28,9 +29,13 @@ from gateway.ops.subjects import ListedTools, Subject, choose_backends, find_too
 from gateway.ops.text import csv_text
 from gateway.ops.users import find_person, last_known_caller
 from gateway.policy.decision import CONDITIONS, INHERITED_KEYS, Decision, Grant
+from gateway.policy.entries import Entry
 from gateway.policy.live_config import LiveConfig
 from gateway.policy.wording import is_for_tenant, who_meets
 from gateway.protocol.messages import Json
+from gateway.workers.pacing import paced
+
+T = TypeVar("T")
 
 MAX_PEOPLE_ON_PAGE = 1000
 RESTRICTIONS = [key for key in INHERITED_KEYS if key not in (*CONDITIONS, "step_up")]
@@ -68,40 +73,34 @@ class AccessReader:
         settings, policies = self.config.settings, self.config.policies
         backends = choose_backends(settings, policies, operator.tenant, request.backend)
         listed = {backend: self.listed_tools(backend, tenant) for backend in backends}
+        subjects: Iterable[Subject]
         if request.tool is None:
-            subjects = [
+            subjects = (
                 each for name in backends for each in subjects_of(settings, policies, name, listed[name])
-            ]
+            )
         else:
             subjects = find_tools(settings, policies, listed, request.tool)
             if not any(operator.tenant is None or is_offered_to(each.entry, tenant) for each in subjects):
                 raise OperationError(f"No backend is known to have a tool {request.tool!r}.")
         definitions = {backend: _by_name(tools) for backend, tools in listed.items()}
         rows: list[AccessRow] = []
-        for position, subject in enumerate(subjects):
+        by_entry: dict[Entry | None, list[AccessRow]] = {}  # One pattern may cover thousands of tools.
+        async for subject in _paced(operator, subjects):
+            if subject.entry not in by_entry:
+                grants = _grants(subject, tenant, request.group, own_users) if person is None else ()
+                by_entry[subject.entry] = [_row(subject, decision, who) for decision, who in grants]
+                by_entry[subject.entry] += await _rows_of_people(operator, subject, people)
             state = self._state(subject, definitions[subject.backend], tenant)
-            if person is None:
-                for decision, who in _grants(subject, tenant, request.group, own_users):
-                    rows.append(_row(subject, decision, who, state))
-            rows += self._rows_of_people(subject, people, state)
-            if position % 100 == 99:
-                await asyncio.sleep(0)
+            for row in by_entry[subject.entry]:
+                own_state = self._state_for_person(subject, row) if row.user else None
+                rows.append(msgspec.structs.replace(row, tool=subject.shown_name, state=own_state or state))
         return AccessReport(rows=rows, person=person, warnings=_doubts_about(people))
 
-    def _rows_of_people(
-        self, subject: Subject, people: list[Person], state: ItemState
-    ) -> Iterator[AccessRow]:
-        for person in people if subject.entry else []:
-            assert subject.entry
-            decision = subject.entry.decide(last_known_caller(person))
-            if decision.listed:
-                own_state = state
-                if self.revocations.table.covers_user(person.tenant, person.user):
-                    own_state = "revoked"
-                elif self._is_disabled(subject, person.tenant):
-                    own_state = "disabled"
-                row = _row(subject, decision, person.name or person.user, own_state)
-                yield msgspec.structs.replace(row, tenant=person.tenant, user=person.user)
+    def _state_for_person(self, subject: Subject, row: AccessRow) -> ItemState | None:
+        """Returns what keeps this person from a tool that others may be able to use."""
+        if self.revocations.table.covers_user(row.tenant, row.user):
+            return "revoked"
+        return "disabled" if self._is_disabled(subject, row.tenant) else None
 
     async def people(self, operator: Operator, request: PeopleRequest) -> PeopleList:
         text = request.text.casefold()
@@ -123,7 +122,7 @@ class AccessReader:
         tools = self.listed_tools(backend, tenant)
         live, pinned = _by_name(tools), _by_name(policies.pinned_definitions(backend, "tools")) or {}
         rows = []
-        for subject in subjects_of(settings, policies, backend, tools):
+        async for subject in _paced(operator, subjects_of(settings, policies, backend, tools)):
             if subject.kind != "tools" or not (tenant is None or is_offered_to(subject.entry, tenant)):
                 continue
             state = self._state(subject, live, tenant)
@@ -163,6 +162,22 @@ class AccessReader:
             return "served"
         was_pinned = any(each.get("name") == name for each in policies.pinned_definitions(backend, "tools"))
         return "pin_changed" if was_pinned else "not_pinned"
+
+
+def _paced(operator: Operator, items: Iterable[T]) -> AsyncIterator[T]:
+    return paced(Principal(tenant=operator.tenant or "", user=operator.name), items)
+
+
+async def _rows_of_people(operator: Operator, subject: Subject, people: list[Person]) -> list[AccessRow]:
+    if subject.entry is None:
+        return []
+    rows = []
+    async for person in _paced(operator, people):
+        decision = subject.entry.decide(last_known_caller(person))
+        if decision.listed:
+            row = _row(subject, decision, person.name or person.user)
+            rows.append(msgspec.structs.replace(row, tenant=person.tenant, user=person.user))
+    return rows
 
 
 def _by_name(tools: list[Json] | None) -> dict[str, list[Json]] | None:
@@ -208,7 +223,7 @@ def verdict_of(decision: Decision) -> AccessVerdict:
     return "confirm" if decision.grant.confirm else "allow"
 
 
-def _row(subject: Subject, decision: Decision, who: str, state: ItemState) -> AccessRow:
+def _row(subject: Subject, decision: Decision, who: str) -> AccessRow:
     restrictions = [key for key in RESTRICTIONS if getattr(decision.grant, key) != getattr(_PLAIN, key)]
     if decision.shared_rules and "arguments" not in restrictions:
         restrictions.insert(0, "arguments")
@@ -218,7 +233,7 @@ def _row(subject: Subject, decision: Decision, who: str, state: ItemState) -> Ac
         tool=subject.shown_name,
         who=who,
         verdict=verdict_of(decision),
-        state=state,
+        state="served",
         restrictions=restrictions,
         rule=decision.rule,
     )

@@ -1,6 +1,6 @@
 """The tools, prompts and resources of a backend, each with the entry of the policy that decides on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 from gateway.config.reader import nearest
@@ -60,15 +60,18 @@ def written_names(policies: Policies, backend: str, kind: ListKind) -> list[str]
 
 def subjects_of(
     settings: Settings, policies: Policies, backend: str, tools: list[Json] | None
-) -> list[Subject]:
-    """Where the backend's own list is known, its tools take the place of the policy's patterns."""
-    subjects = []
+) -> Iterator[Subject]:
     for kind in LIST_KINDS:
-        names = written_names(policies, backend, kind)
-        if kind == "tools" and tools is not None:
-            names = [tool["name"] for tool in tools] + [name for name in names if "*" not in name]
-        subjects += [subject_of(settings, policies, backend, kind, name) for name in dict.fromkeys(names)]
-    return subjects
+        for name in _own_names(policies, backend, kind, tools):
+            yield subject_of(settings, policies, backend, kind, name)
+
+
+def _own_names(policies: Policies, backend: str, kind: ListKind, tools: list[Json] | None) -> list[str]:
+    """Where the backend's own list is known, its tools take the place of the policy's patterns."""
+    names = written_names(policies, backend, kind)
+    if kind == "tools" and tools is not None:
+        names = [tool["name"] for tool in tools] + [name for name in names if "*" not in name]
+    return list(dict.fromkeys(names))
 
 
 def find_tools(
@@ -78,12 +81,13 @@ def find_tools(
 
     `listed` has the backends to look in, each with its tools if they are known.
     """
-    known = [
-        subject
-        for backend, tools in listed.items()
-        for subject in subjects_of(settings, policies, backend, tools)
-        if subject.kind == "tools" and "*" not in subject.own_name
-    ]
+    known = []
+    for backend, tools in listed.items():
+        prefix, policy = settings.backends[backend].prefix_as(backend), policies.by_backend.get(backend)
+        renamed = policy.overrides.own_name(name) if policy else None
+        for own in _own_names(policies, backend, "tools", tools):
+            if "*" not in own and (own in (name, renamed) or public_name(prefix, own) == name):
+                known.append(subject_of(settings, policies, backend, "tools", own))
     found = [each for each in known if each.shown_name == name]
     found = found or [each for each in known if each.audited_name == name]
     for backend, tools in listed.items():

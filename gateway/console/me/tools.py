@@ -12,6 +12,7 @@ from gateway.console.layout import contains
 from gateway.console.me.page import Card, Visitor
 from gateway.policy.live_config import LiveConfig
 from gateway.web.routing import audit_of
+from gateway.workers.pacing import paced
 
 WAIT_SECONDS = 2
 """For backends whose lists are not known yet. The page says which have not answered."""
@@ -80,14 +81,14 @@ class ToolsSection(Card):
         for catalog in offering:
             if catalog not in listings:
                 found[catalog.name] = None
-            elif tools := _listed(view, catalog, listings[catalog]):
+            elif tools := await _listed(view, catalog, listings[catalog]):
                 found[catalog.name] = tools
         return found
 
 
-def _listed(view: View, catalog: BackendCatalog, listing: Listing) -> list[Tool]:
+async def _listed(view: View, catalog: BackendCatalog, listing: Listing) -> list[Tool]:
     tools = []
-    for item in listing.items.values():
+    async for item in paced(view.caller, listing.items.values()):
         decision = view.decide_item(catalog.name, "tools", item)
         if decision.listed:
             definition = view.definition_of(catalog, item, decision)
