@@ -25,6 +25,7 @@ from gateway.protocol.messages import Json
 from gateway.protocol.names import MAX_URI_LENGTH
 from gateway.protocol.skills import folder_of, has_skill_scheme
 from gateway.telemetry.record import MAX_TEXT
+from gateway.workers.pacing import paced
 
 
 class Target(msgspec.Struct, frozen=True):
@@ -282,22 +283,22 @@ class Router:
         skills = await self._listings(context, tied, "skills")
         having = {catalog for catalog, listing in resources.items() if uri in listing.items}
         for catalog, listing in skills.items():
-            if any(f"{uri}/".startswith(folder_of(skill.listed)) for skill in listing.items.values()):
-                having.add(catalog)
+            async for skill in paced(context.caller, listing.items.values()):
+                if f"{uri}/".startswith(folder_of(skill.listed)):
+                    having.add(catalog)
         if not having and is_page(uri):  # A page need not be listed as a resource.
             for catalog, listing in (await self._listings(context, tied, "tools")).items():
-                if any(page_of(tool.listed) == uri for tool in listing.tools_with_pages):
-                    having.add(catalog)
+                async for tool in paced(context.caller, listing.tools_with_pages):
+                    if page_of(tool.listed) == uri:
+                        having.add(catalog)
         if not having and has_skill_scheme(uri):  # Nor need a skill be listed.
             having = {catalog for catalog, listing in skills.items() if listing.declares("skills")}
-        if having:
-            return list(having)
-        templates = await self._listings(context, tied, "resourceTemplates")
-        return [
-            catalog
-            for catalog, listing in templates.items()
-            if any(uri.startswith(template.partition("{")[0]) for template in listing.items)
-        ]
+        if not having:
+            for catalog, listing in (await self._listings(context, tied, "resourceTemplates")).items():
+                async for template in paced(context.caller, listing.items):
+                    if uri.startswith(template.partition("{")[0]):
+                        having.add(catalog)
+        return list(having)
 
     async def _listings(
         self, context: CallerContext, catalogs: list[BackendCatalog], kind: str

@@ -67,6 +67,12 @@ def compiled(pattern: Pattern) -> Callable[[str], bool]:
     return matches
 
 
+def require_compilable(pattern: Pattern) -> None:
+    """Raises ValueError if `compiled` would, so that a caller can put that off until it is needed."""
+    if len(pattern) > _ALWAYS_COMPILES:
+        compiled(pattern)
+
+
 def _expression(pattern: Pattern) -> Any:
     source = "".join(
         (f"[^{token.stops}]*" if token.stops else ".*") if isinstance(token, Wildcard) else re2.escape(token)
@@ -148,9 +154,8 @@ class PatternIndex(Generic[T]):
     def __len__(self) -> int:
         return len(self._index.values)
 
-    def add(self, pattern: Pattern, value: T, matches: Callable[[str], bool] | None = None) -> None:
-        """`matches` is the pattern's compiled form, if the caller has it already."""
-        self._index.add(_literal_runs(pattern), (matches or compiled(pattern), value))
+    def add(self, pattern: Pattern, value: T) -> None:
+        self._index.add(_literal_runs(pattern), (compiled(pattern), value))
 
     def matching(self, text: str, skip: Callable[[T], bool] | None = None) -> Iterator[T]:
         """Yields the values of the patterns that match, in the order in which they were added."""

@@ -29,6 +29,7 @@ _EXPRESSION = re.compile(r"\{[^{}]*\}")
 _SEGMENT, _SEGMENTS = "\ue001", "\ue002"
 _VARIABLE_START = re.compile(f"[{{{_SEGMENT}{_SEGMENTS}]")
 _CLAIM_AND_ITS_SURROUNDINGS = re.compile("[^/:]*\0[^/:]*")
+_ONLY_CASE_MATTERS = re.compile(r"[A-Za-z0-9_./:@~*?=&#+-]*")
 _SOMEONES_CLAIM = re.compile("~01|~02|~03[0-9a-f]+~04")
 """What `_for_someone` puts in place of a claim. No pattern spells this."""
 
@@ -54,10 +55,10 @@ class ResourceTable:
         self._exact_by_lenient_form: dict[str, Entry] = {}
         self._ordered: list[tuple[Template, Entry]] = []
         """Patterns, and names that depend on the caller, in the order in which they win."""
-        self._index: patterns.PatternIndex[Entry] = patterns.PatternIndex()
-        """The same entries, as they are for a caller whose claims no entry spells out."""
-        self._positions: patterns.LiteralIndex[int] = patterns.LiteralIndex()
-        """Positions in `_ordered`, by what each entry spells out for every caller, however it is read."""
+        self._index: patterns.LiteralIndex[int] = patterns.LiteralIndex()
+        """Positions in `_ordered`, by the text that each entry spells out for every caller."""
+        self._lenient_index: patterns.LiteralIndex[int] = patterns.LiteralIndex()
+        """The same by the lenient reading of that text, where that differs."""
         keyed = []
         for key, verdict in written.items():
             context.check_templates([key.value], key.where)
@@ -75,7 +76,9 @@ class ResourceTable:
                 general_texts[entry] = self._add(_in_normal_form(template, entry), entry)
             except ValueError as problem:
                 raise ConfigError(entry.where, f"resources: {entry.key!r} {problem}") from None
-        self._resolve(context, general_texts)
+        candidates = {entry: self._index.candidates(text) for entry, text in general_texts.items()}
+        self._refuse_shadowed(general_texts, candidates)
+        self._resolve(context, general_texts, candidates)
 
     def match(self, uri: Uri, caller: Principal) -> Match | None:
         """Decides a URI. A local `file:` URI that leads through a symlink must be allowed at its target
@@ -135,9 +138,9 @@ class ResourceTable:
 
     def _candidates(self, uri: Uri) -> list[tuple[Template, Entry]]:
         """Returns the part of `_ordered` that may match the URI or one of its readings."""
-        longest_first = sorted({uri.normal, *uri.readings}, key=len, reverse=True)
-        positions = dict.fromkeys(self._positions.candidates(*longest_first))
-        return [self._ordered[position] for position in positions]
+        texts = sorted({uri.normal, *uri.readings}, key=len, reverse=True)
+        positions = {*self._index.candidates(*texts), *self._lenient_index.candidates(*texts)}
+        return [self._ordered[position] for position in sorted(positions)]
 
     def decide_template(self, uri_template: str, caller: Principal) -> Decision:
         """Lists a template if some expansion may be read. Allows completion only if all may."""
@@ -190,31 +193,47 @@ class ResourceTable:
                 self._exact_by_lenient_form.setdefault(lenient_form(text), entry)
             return text
         pattern = _pattern(text, entry.denies)
-        general = patterns.sample(pattern)
-        if not entry.denies and (earlier := next(self._index.matching(general), None)):
-            raise ValueError(shadowed_by(earlier))
-        self._index.add(pattern, entry, None if template.names else _matchers(text, entry.denies)[0])
-        for_anyone = _for_anyone(template)
-        for reading in {for_anyone, lenient_form(for_anyone)}:
-            self._positions.add(reading.split("*"), len(self._ordered))
+        patterns.require_compilable(pattern)
+        as_written, lenient = _for_anyone(template)
+        self._index.add(as_written.split("*"), len(self._ordered))
+        if lenient != as_written:
+            self._lenient_index.add(lenient.split("*"), len(self._ordered))
         self._ordered.append((template, entry))
-        return general
+        return patterns.sample(pattern)
 
-    def _resolve(self, context: Context, general_texts: dict[Entry, str]) -> None:
+    def _refuse_shadowed(self, general_texts: dict[Entry, str], candidates: dict[Entry, list[int]]) -> None:
+        for position, (_, entry) in enumerate(self._ordered):
+            earlier_ones = (self._ordered[each] for each in candidates[entry] if each < position)
+            for template, earlier in () if entry.denies else earlier_ones:
+                if _matchers(_for_someone(template), earlier.denies)[0](general_texts[entry]):
+                    raise ConfigError(entry.where, f"resources: {entry.key!r} {shadowed_by(earlier)}")
+
+    def _resolve(
+        self, context: Context, general_texts: dict[Entry, str], candidates: dict[Entry, list[int]]
+    ) -> None:
         """Makes each entry inherit from the first later pattern that covers all its URIs for a caller."""
-        templates = {entry: template for template, entry in self._ordered}
-        has_grants = any(entry.written_grants for entry in self.entries)
-        # It is filled from the last entry to the first, so it holds only the patterns after each.
-        later: patterns.PatternIndex[Entry] = patterns.PatternIndex()
+        positions = {entry: position for position, (_, entry) in enumerate(self._ordered)}
+
+        @functools.cache
+        def matcher(position: int) -> Callable[[str], bool]:
+            return patterns.compiled(_for_any_caller(_for_someone(self._ordered[position][0])))
+
+        def refined_by(entry: Entry) -> Entry | None:
+            general = general_texts[entry]
+            for position in candidates[entry]:
+                other = self._ordered[position][1]
+                if (
+                    position > positions.get(entry, -1)
+                    and other.can_be_refined
+                    and matcher(position)(general)
+                ):
+                    return other
+            return None
+
         base = context.base_decision()
-        for entry in reversed([*self._exact.values(), *templates]):
-            refined = None
-            if entry.written_grants and (covering := list(later.matching(general_texts[entry]))):
-                refined = covering[-1]
-            if has_grants and entry in templates and entry.can_be_refined:
-                text = _for_someone(templates[entry])
-                matches = None if templates[entry].names else _matchers(text, False)[0]
-                later.add(_for_any_caller(text), entry, matches)
+        # An entry is resolved after the later ones, which it may refine.
+        for entry in reversed([*self._exact.values(), *positions]):
+            refined = refined_by(entry) if entry.written_grants else None
             entry.resolve(refined, "resources", context, base)
             if refined:
                 _check_claims_kept(entry, refined)
@@ -240,10 +259,14 @@ def _for_someone(template: Template) -> str:
     return text
 
 
-def _for_anyone(template: Template) -> str:
-    """Puts `*` for each claim, and for the text beside it, which a lenient backend might read with it."""
-    text = "".join("\0" if part.kind in CALLER_KINDS else part.text for part in template.parts)
-    return _CLAIM_AND_ITS_SURROUNDINGS.sub("*", text)
+def _for_anyone(template: Template) -> tuple[str, str]:
+    """Returns the pattern with `*` for each claim, and the same for its lenient reading."""
+    marked = "".join("\0" if part.kind in CALLER_KINDS else part.text for part in template.parts)
+    text = marked.replace("\0", "*")
+    if _ONLY_CASE_MATTERS.fullmatch(text):
+        return text, text.lower()
+    # A lenient backend might read a claim together with the text beside it, as in `%4{user}`.
+    return text, lenient_form(_CLAIM_AND_ITS_SURROUNDINGS.sub("*", marked))
 
 
 def _for_any_caller(text: str) -> Pattern:

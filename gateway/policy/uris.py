@@ -94,6 +94,8 @@ def _normalised(text: str) -> str:
 
 
 def _decoded(text: str, kept: re.Pattern[str]) -> str:
+    if "%" not in text:
+        return text
     pieces = enumerate(kept.split(text))
     return "".join(piece.upper() if n % 2 else unquote(piece, errors="strict") for n, piece in pieces)
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from decimal import Decimal
 from typing import Any
 
+from gateway.protocol.budget import budget
 from gateway.protocol.messages import Json
 
 MAX_PATTERN_LENGTH = 1024
@@ -71,6 +72,7 @@ def mended_schema(schema: Json) -> Json:
 def _mended(schema: Any, has_tuple_items: bool) -> Any:
     if type(schema) is not dict:
         return schema if type(schema) is bool else {}
+    budget.check()
     mended = dict(schema)
     _rewrite_old_forms(mended, has_tuple_items)
     for key, value in list(mended.items()):
@@ -139,6 +141,7 @@ def is_portable(pattern: str) -> bool:
     """Whether JavaScript surely takes this regular expression. When in doubt, it is False."""
     if len(pattern) > MAX_PATTERN_LENGTH:
         return False
+    budget.check()
     position, can_repeat = 0, False
     open_groups: list[str] = []
     while token := _PATTERN_TOKEN.match(pattern, position):

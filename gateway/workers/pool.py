@@ -62,7 +62,10 @@ class WorkerPool:
         job.add_done_callback(lambda _: self._turns.give_back(caller.tenant, caller.user))
         outcome = await asyncio.shield(job)
         if outcome.error:
-            raise outcome.error
+            try:
+                raise outcome.error
+            finally:
+                del job, outcome  # Otherwise the error and this frame would keep each other in memory.
         value: T = outcome.value
         return value
 

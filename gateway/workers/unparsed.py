@@ -45,6 +45,7 @@ class Unparsed:
         """If the text is large, a job that calls this on the event loop is run again in a worker."""
         if len(self.json) > LARGE:
             budget.use_up()
+        budget.check()
         return self._parse(bytes(self.json))
 
     def _parse(self, json: bytes) -> Json:

@@ -334,10 +334,10 @@ def test_a_token_is_redacted_though_a_file_has_gone(secrets_with):
         {"not": {"const": f"old {SECRET}"}},
     ],
 )
-def test_a_rule_that_holds_a_secret_is_not_enforced_with_a_mark_in_it(secrets_with, rule):
+async def test_a_rule_that_holds_a_secret_is_not_enforced_with_a_mark_in_it(secrets_with, rule):
     schema = {"type": "object", "properties": {"enum": rule, "size": {"enum": ["small"]}}}
     page = {"tools": [{"name": "t", "inputSchema": schema, "outputSchema": schema}], "nextCursor": SECRET}
-    listed = secrets_with(env={"API_TOKEN": SECRET}).redact_list(ALICE, {}, page)
+    listed = await secrets_with(env={"API_TOKEN": SECRET}).redact_list(ALICE, {}, page)
     assert listed["nextCursor"] == SECRET
     [tool] = listed["tools"]
     assert SECRET not in json.dumps(tool) and MARK not in json.dumps(tool)

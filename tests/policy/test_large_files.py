@@ -43,6 +43,7 @@ def calls_to_load(folder, head, line, count):
         ("tools:\n", "  '*_t#_*': {groups: g#}"),
         ("resources:\n", "  'db://{tenant}/t#/*': {groups: g#}"),
         ("resources:\n", "  'db://*/t#/*.md': {groups: g#}"),
+        ("resources:\n", "  'db://{tenant}-é#/*': {groups: g#}"),
     ],
 )
 def test_four_times_the_entries_take_about_four_times_the_work(tmp_path, head, line):
@@ -70,8 +71,34 @@ def test_the_index_finds_every_pattern_that_matches(middles, text):
     ]
 
 
-SEGMENTS = ["a", "A", "b", "%61", "%2561", "a%2Fb", "'a", "é", "alice", "Alice", "a:alice", "alice.md"]
-PATTERN_SEGMENTS = [*SEGMENTS, "*", "**", "a*", "{user}", "a:{user}", "{user}.md", "{claims.team}"]
+SEGMENTS = [
+    "a",
+    "A",
+    "b",
+    "%61",
+    "%2561",
+    "a%2Fb",
+    "'a",
+    "é",
+    "alice",
+    "Alice",
+    "a:alice",
+    "alice.md",
+    "Jlice",
+    "b-alice",
+]
+PATTERN_SEGMENTS = [
+    *SEGMENTS,
+    "*",
+    "**",
+    "a*",
+    "{user}",
+    "a:{user}",
+    "{user}.md",
+    "{claims.team}",
+    "%4{user}",
+    "B-{user}",
+]
 VERDICTS = ["allow", "deny", "{groups: staff}", "{confirm: true}"]
 
 

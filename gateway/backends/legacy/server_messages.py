@@ -15,7 +15,8 @@ from gateway.backends.legacy.subscribers import Subscribers
 from gateway.base.cache import Cache
 from gateway.protocol import errors, messages, questions
 from gateway.protocol.messages import Json, notification, object_at
-from gateway.workers.unparsed import size_of
+from gateway.workers.jobs import LARGE
+from gateway.workers.unparsed import outline_of, size_of, unparsed_in
 
 RECENT_SECONDS = 1
 MAX_NEVER_ASKING = 1024
@@ -140,8 +141,8 @@ class ServerMessageRouter:
             )
             return
         open_questions = [*chosen.questions.values(), message]
-        too_large = size_of(open_questions) > chosen.call.limits.output_size
-        if too_large or len(open_questions) > questions.MAX_QUESTIONS:
+        size = size_of(open_questions)
+        if size > chosen.call.limits.output_size or len(open_questions) > questions.MAX_QUESTIONS:
             self._connection.refuse(message, "Too many or too large requests.", errors.INVALID_REQUEST)
             return
         self._last_question_at = time.monotonic()
@@ -150,6 +151,8 @@ class ServerMessageRouter:
         else:
             chosen.guessed = True
             chosen.on_ended_while_parked = self._pass_on_guessed_questions
+        if size > LARGE and not unparsed_in(params := object_at(message, "params")):
+            message = message | {"params": outline_of(params)}  # Together they are a large message.
         chosen.add(message)
 
     def on_notification(self, method: str, params: Json, during: PendingRequest | None) -> None:

@@ -6,6 +6,7 @@ filters it in one go. Any other large message first goes to a worker, which make
 
 import asyncio
 import re
+from types import CoroutineType
 from typing import Any
 
 from gateway.backends.transports.interface import Receiver, bad_reply
@@ -85,7 +86,7 @@ class ReplyReader:
         return reserved.result()
 
     def decode(self, data: Payload) -> Any:
-        """Returns a message, or a task that does, which must end before the next message is passed on.
+        """Returns a message, or a coroutine that does, which must end before the next message is passed on.
 
         Either raises ValueError if the data is not JSON.
         """
@@ -103,11 +104,11 @@ class ReplyReader:
                 unparsed = UnparsedResult(data, request_id)
                 unparsed.reservation = reservation
                 return {"jsonrpc": "2.0", "id": request_id, "result": {UNPARSED: unparsed}}
-        return asyncio.create_task(self._decode_in_worker(data, reservation))
+        return self._decode_in_worker(data, reservation)
 
     async def decode_and_wait(self, data: Payload) -> Any:
         message = self.decode(data)
-        return await message if isinstance(message, asyncio.Task) else message
+        return await message if type(message) is CoroutineType else message
 
     async def _decode_in_worker(self, data: Payload, reservation: Reservation | None) -> Any:
         try:

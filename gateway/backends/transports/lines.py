@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from types import CoroutineType
 from typing import Any
 
 from gateway.backends.transports.interface import Receiver, bad_reply, fail_request_of, too_large
@@ -89,13 +90,13 @@ class LineReader:
             except ValueError as error:
                 fail_request_of(self._receiver, line, bad_reply(str(error)))
             else:
-                if type(message) is asyncio.Task:
+                if type(message) is CoroutineType:
                     self._pause(b"")
                     spawn(self._pass_on_when_decoded(line, message))
                 else:
                     self._receiver.received(message)
 
-    async def _pass_on_when_decoded(self, line: bytes | bytearray, decoding: asyncio.Task[Any]) -> None:
+    async def _pass_on_when_decoded(self, line: bytes | bytearray, decoding: Awaitable[Any]) -> None:
         try:
             self._receiver.received(await decoding)
         except ValueError as error:

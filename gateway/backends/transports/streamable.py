@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Coroutine
 from contextlib import suppress
+from types import CoroutineType
 from typing import Any
 
 from gateway.backends.transports.cookies import Cookies
@@ -59,7 +60,7 @@ class StreamableHttp(HttpTransport):
             elif data := await self._client.body(response, replies):
                 try:
                     message = replies.decode(data)
-                    if type(message) is asyncio.Task:
+                    if type(message) is CoroutineType:
                         message = await message
                 except ValueError as error:
                     raise _unreadable(data, error) from None
@@ -154,7 +155,7 @@ class StreamableHttp(HttpTransport):
             if event.name == b"message":
                 try:
                     message = replies.decode(event.data)
-                    if type(message) is asyncio.Task:
+                    if type(message) is CoroutineType:
                         message = await message
                 except ValueError as error:
                     if id_of_unreadable(event.data) == request_id:

@@ -11,7 +11,7 @@ from gateway.pipeline.request import Request
 from gateway.protocol.errors import Failure, Refusal, RpcError
 from gateway.protocol.messages import Json, encode, without
 from gateway.workers.pool import workers
-from gateway.workers.unparsed import unparsed_in, whole_error, whole_result
+from gateway.workers.unparsed import whole_error, whole_result
 
 
 async def check_result(
@@ -22,8 +22,6 @@ async def check_result(
     A check sees the whole result, before it is cut or put into pages.
     """
     for name, check in checks.for_stage(target, "result"):
-        if unparsed := unparsed_in(result):
-            request.control.reservation = unparsed.reservation
         shown = await workers.run_if_slow(
             request.caller, _as_shown, result, output.redactor, output.removes_invisible
         )
