@@ -106,6 +106,7 @@ FLOODS = {
     "six uploads of 3.5 MiB at once": Flood(
         lambda _: large_argument("records", 3584 * KIB, "noisy_store"), 6
     ),
+    "64 results of 28 KiB at once, redacted": Flood(results("redacted_fetch", 28 * KIB), 64),
     f"{TOOLS:,} tools that change with each list": Flood(
         changing_list, 2, ("--extra-tools", str(TOOLS), "--changing")
     ),

@@ -121,11 +121,11 @@ class BackendSecrets:
     def redactor(
         self, caller: Principal, credentials: dict[str, str], detectors: tuple[Detector, ...] = ()
     ) -> Redactor:
-        if self._varies or detectors:
+        if self._varies:
             return redactor(self._history(caller, credentials).secrets, detectors)
         if self._fixed_redactor is None:
             self._fixed_redactor = redactor(self._history(caller, credentials).secrets, ())
-        return self._fixed_redactor
+        return redactor(self._fixed_redactor.given, detectors) if detectors else self._fixed_redactor
 
     def remember_set(self, caller: Principal, secrets: frozenset[str]) -> frozenset[str]:
         """Takes the secrets that a policy's `set` sends now. Returns them with those that it sent earlier.

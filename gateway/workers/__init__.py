@@ -4,6 +4,7 @@ Parsing, schema checks, path checks and redaction all hold Python's global lock,
 A job is an ordinary function, the same that runs on the event loop for a small message.
 
 - `pool` runs a job on the event loop if it is quick, and else in a worker process.
+- `loop_share` keeps one tenant's many middling jobs from filling the event loop.
 - `turns` says whose job is next, and `process` is one worker, seen from both of its ends.
 - `unparsed` stands in for a large message until a job needs it. `jobs` has the forms that a job returns.
 - `large_requests` reads a request in such a way that its bulk is left for a worker.

@@ -6,9 +6,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from gateway.base.tasks import spawn
-from gateway.protocol.budget import OverBudget, budget
+from gateway.protocol.budget import OverBudget
 from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import Json
+from gateway.workers.loop_share import loop_share
 from gateway.workers.pacing import give_way
 from gateway.workers.pool import workers
 from gateway.workers.turns import Caller
@@ -41,7 +42,7 @@ class InOrder:
         """Returns False if it is already known that the notification cannot be delivered."""
         if not (self._working or must_wait):
             try:
-                done = budget.run(self._job, (message,))
+                done = loop_share.run(self._caller, self._job, (message,))
             except OverBudget:
                 pass
             else:

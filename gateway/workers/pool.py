@@ -10,8 +10,9 @@ from typing import Any, TypeVar, TypeVarTuple
 from prometheus_client import Counter
 
 from gateway.base.tasks import spawn
-from gateway.protocol.budget import OverBudget, budget
+from gateway.protocol.budget import OverBudget
 from gateway.protocol.errors import Failure
+from gateway.workers.loop_share import loop_share
 from gateway.workers.process import Outcome, WorkerProcess
 from gateway.workers.turns import Caller, Turns
 
@@ -41,9 +42,9 @@ class WorkerPool:
     async def run_if_slow(
         self, caller: Caller, function: Callable[[*Arguments], T], *arguments: *Arguments
     ) -> T:
-        """As `run`, but the function is first tried on the event loop, within its `budget`."""
+        """As `run`, but the function is first tried on the event loop, within `loop_share`."""
         try:
-            return budget.run(function, arguments)
+            return loop_share.run(caller, function, arguments)
         except OverBudget:
             pass  # The wait comes after this block, so that the attempt's data is freed.
         return await self.run(caller, function, *arguments)
