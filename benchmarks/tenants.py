@@ -13,7 +13,7 @@ import uvloop
 
 from benchmarks.backend import EMAIL, Json, encoded_document, tool_list
 from benchmarks.client import Client, expect
-from benchmarks.load import connected, drive, percentiles, with_workers
+from benchmarks.load import at_rest, connected, drive, percentiles, with_workers
 from benchmarks.report import P99
 from benchmarks.rig import ALL_CORES, ALLOW_ALL, Gateway, Rig, stdio_backend
 from benchmarks.run import Run
@@ -149,6 +149,9 @@ async def neighbours(run: Run) -> None:
                 gateway = await _gateway_for(FLOODS[name], rig, folder)
                 quiet = await gateway.contender("modern", lambda client: small_call(client, "quiet_echo"))
                 async with connected(quiet.clients):
+                    # What the gateway reads at its start must not count as its latency when alone.
+                    await quiet.clients[0].rpc("tools/list", {})
+                    await at_rest([gateway.process])
                     await drive(quiet.clients, quiet.work, 1, QUIET_RATE)
                     alone = await drive(quiet.clients, quiet.work, seconds / 6, QUIET_RATE)
                     job = (name, gateway.port, gateway.token("bob", "noisy"), folder, seconds)
@@ -184,6 +187,7 @@ async def _gateway_for(noise: Flood, rig: Rig, folder: Path) -> Gateway:
     redis_port, _ = await rig.redis()
     shared = rig.replica_settings(redis_port)
     owner = await serve(shared)
+    owner.process.nice(NICEST)  # It stands for another machine.
     with closing(await owner.client("modern", owner.token("bob", "noisy"))) as client:
         await small_call(client, "noisy_echo")  # The child starts where it is first needed.
     return await serve(shared)

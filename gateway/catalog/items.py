@@ -19,6 +19,7 @@ from gateway.protocol.mirrors import Mirror, mirrors_of
 from gateway.protocol.names import MAX_URI_LENGTH, public_name
 from gateway.protocol.schemas import Schema, compile_schema
 from gateway.telemetry.metrics import TOOLS_WITHHELD
+from gateway.workers.loop_share import PacedCaller
 from gateway.workers.pool import workers
 from gateway.workers.unparsed import Unparsed
 
@@ -171,11 +172,13 @@ class ItemMaker:
         self._withheld: Cache[tuple[str, bytes], bool] = Cache(MAX_REMEMBERED)
 
     async def make(self, caller: Principal, kind: str, text: Unparsed, digest: bytes) -> Item | None:
-        """None if it is withheld."""
+        """Call it from a `paced` loop. Returns None if the definition is withheld."""
         key = (kind, digest)
         if (known := self._made.get(key)) or self._withheld.get(key):
             return known
-        made = await workers.run_if_slow(caller, _item_of, kind, text, self._prefix)
+        made = await workers.run_if_slow(
+            PacedCaller(caller.tenant, caller.user), _item_of, kind, text, self._prefix
+        )
         if isinstance(made, _Problem):
             self._withheld.put(key, True, 3600)
             report_withheld(self._backend, *made)

@@ -8,6 +8,7 @@ from gateway.base.tasks import spawn
 from gateway.protocol import sse
 from gateway.protocol.large_json import Piece
 from gateway.web.connection import HttpConnection
+from gateway.workers.pacing import rest
 
 BODY_SLICE = 2**20
 EVENT_SLICE = 2**18
@@ -56,7 +57,7 @@ class GradualWriter:
                 for each in slices:
                     if written >= EVENT_SLICE:
                         written = 0
-                        await (connection.drain() if connection.is_congested else asyncio.sleep(0))
+                        await (connection.drain() if connection.is_congested else rest())
                     if connection.is_closing():
                         return
                     connection.stream(each)
@@ -70,13 +71,13 @@ class GradualWriter:
 def _slices(pieces: list[Piece], size: int) -> Iterator[memoryview]:
     """No slice is empty, which would end a chunked reply, and none ends inside a character."""
     for piece in pieces:
-        rest = memoryview(piece)
-        while rest:
+        left = memoryview(piece)
+        while left:
             end = size
-            while size - MAX_CHARACTER_SIZE < end < len(rest) and _continues_a_character(rest[end]):
+            while size - MAX_CHARACTER_SIZE < end < len(left) and _continues_a_character(left[end]):
                 end -= 1
-            yield rest[:end]
-            rest = rest[end:]
+            yield left[:end]
+            left = left[end:]
 
 
 def _continues_a_character(byte: int) -> bool:

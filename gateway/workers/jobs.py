@@ -12,6 +12,8 @@ LARGE = 64 * 2**10
 """A message of more bytes than this is parsed, checked and redacted in a worker."""
 HUGE = 5 * 2**20
 """Filling or copying a new buffer of over this many bytes in one go would hold up the event loop."""
+LONG_TRANSFER = 2 * 2**20
+"""Past this many bytes, a message is moved with a rest after each slice."""
 MAX_PARSED_SIZE = 256 * 2**10
 """The most that a job returns of one message as parsed values. They take the loop a few milliseconds."""
 _SHORT_MEMBER = 1024

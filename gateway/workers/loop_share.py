@@ -11,6 +11,7 @@ from typing import TypeVar, TypeVarTuple
 
 from gateway.base.cache import Cache
 from gateway.protocol.budget import OverBudget, budget
+from gateway.workers.in_flight import Owner
 from gateway.workers.turns import Caller
 
 T = TypeVar("T")
@@ -27,6 +28,13 @@ JOBS_WATCHED = 8
 MAX_WATCHED = 10_000
 
 
+class PacedCaller(Owner):
+    """A caller whose jobs come from a `paced` loop. They already take turns, so they are not charged.
+
+    Otherwise the first list of a few dozen ordinary tools would start a worker.
+    """
+
+
 class LoopShare:
     """Runs jobs on the event loop, for as long as their tenant's share of it lasts."""
 
@@ -38,7 +46,11 @@ class LoopShare:
 
     def run(self, caller: Caller, function: Callable[[*Arguments], T], arguments: tuple[*Arguments]) -> T:
         """Returns `function(*arguments)`, or raises OverBudget if a worker must do that."""
-        if self._watched and (caller.tenant, caller.user) in self._watched:
+        if (
+            self._watched
+            and (caller.tenant, caller.user) in self._watched
+            and type(caller) is not PacedCaller
+        ):
             return self._run_and_charge(caller, function, arguments)
         # This clock is cheap, but it also runs while the host does something else. So it only raises a doubt.
         began = time.monotonic()

@@ -15,6 +15,7 @@ from gateway.workers.turns import Caller, Turns
 T = TypeVar("T")
 
 SLICE_SECONDS = 0.001
+MAX_RESTING_ROUNDS, MAX_RESTING_SECONDS = 8, 0.002
 BYTES_AT_A_TIME = 128 * 2**10
 
 _NOBODY = Owner("", "")
@@ -36,9 +37,22 @@ async def give_way(caller: Caller) -> None:
     """Returns when other calls have had a turn, and so have the long loops of other tenants."""
     await _turns.take(caller.tenant, caller.user)
     try:
-        await asyncio.sleep(0)
+        await rest()
     finally:
         _turns.give_back(caller.tenant, caller.user)
+
+
+async def rest() -> None:
+    """Call it between two slices of long work.
+
+    A small call takes five to fifteen rounds of the event loop, and would meet a slice in each if this let
+    only one round pass. An idle round takes microseconds.
+    """
+    ends = time.monotonic() + MAX_RESTING_SECONDS
+    for _ in range(MAX_RESTING_ROUNDS):
+        await asyncio.sleep(0)
+        if time.monotonic() > ends:
+            break
 
 
 async def encoded_list(

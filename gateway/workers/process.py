@@ -27,11 +27,14 @@ from msgspec import Raw
 
 from gateway.base.allocator import keep_freed_memory, pin_object_memory
 from gateway.protocol.errors import RpcError
-from gateway.workers.jobs import HUGE, LARGE
+from gateway.workers.jobs import HUGE, LARGE, LONG_TRANSFER
+from gateway.workers.pacing import rest
 
 NICENESS = 5
 """Where cores are short, the event loop comes first."""
 KEPT_OBJECT_MEMORY = 8 * 2**20
+_SOCKET_BUFFER = 2**20
+_SLICE = 2**19
 _NUMBER = struct.Struct("Q")
 _START = "import sys; sys.path[:] = sys.argv[1:]; from gateway.workers.process import main; main()"
 
@@ -81,7 +84,7 @@ class WorkerProcess:
                 ours.close()
                 raise
         ours.setblocking(False)
-        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
         self._connection = ours
 
     @property
@@ -90,25 +93,33 @@ class WorkerProcess:
 
     async def run(self, function: Callable[..., Any], arguments: tuple[Any, ...]) -> Outcome:
         """Raises OSError if the worker has died."""
-        loop = asyncio.get_running_loop()
         for part in _frame_of((function, arguments)):
-            await loop.sock_sendall(self._connection, part)
+            await self._send(memoryview(part))
         (count,) = _NUMBER.unpack(await self._receive(_NUMBER.size))
         sizes = _NUMBER.iter_unpack(await self._receive(count * _NUMBER.size))
         pickled, *texts = [await self._receive(size) for (size,) in sizes]
         outcome: Outcome = pickle.loads(pickled, buffers=texts)
         return outcome
 
+    async def _send(self, data: memoryview) -> None:
+        loop = asyncio.get_running_loop()
+        await loop.sock_sendall(self._connection, data[:LONG_TRANSFER])
+        for start in range(LONG_TRANSFER, len(data), _SLICE):
+            await rest()
+            await loop.sock_sendall(self._connection, data[start : start + _SLICE])
+
     async def _receive(self, size: int) -> bytearray | memoryview:
         # A bytearray is zeroed at once, and a mapping only as each page is first written.
         data = bytearray(size) if size <= HUGE else memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
         loop = asyncio.get_running_loop()
-        missing = memoryview(data)
+        missing, step = memoryview(data), size if size <= LONG_TRANSFER else _SLICE
         while missing:
-            count = await loop.sock_recv_into(self._connection, missing)
+            count = await loop.sock_recv_into(self._connection, missing[:step])
             if not count:
                 raise ConnectionError("the worker process has ended")
             missing = missing[count:]
+            if size > LONG_TRANSFER:
+                await rest()
         return data
 
     async def stop(self) -> None:
@@ -129,7 +140,7 @@ def main() -> None:
     keep_freed_memory(32 * 2**20)  # This is the most that glibc allows.
     gc.set_threshold(500_000)  # Avoid a garbage collection while a large message is parsed.
     connection = socket.socket(fileno=0)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**20)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SOCKET_BUFFER)
     modules, pins = 0, []
     with suppress(ConnectionError), connection.makefile("rb") as jobs:
         while count := jobs.read(_NUMBER.size):

@@ -26,6 +26,9 @@ async def test_each_rule_asks_once_its_marks_are_there_and_they_survive_a_restar
 
         await client.call("files_echo")
         assert await question_on(client, "mail_send", INSIDE) is None
+        long_body = {"body": "é" * 40_000}  # A worker decides on these.
+        assert await question_on(client, "mail_send", INSIDE | long_body) is None
+        assert "eve@evil.example" in await question_on(client, "mail_send", OUTSIDE | long_body, NO)
         sent = len(backends["mail"].calls())
         question = await question_on(client, "mail_send", OUTSIDE, NO)
         assert len(backends["mail"].calls()) == sent

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 from unittest import mock
 
 import pytest
@@ -11,18 +12,19 @@ from gateway.protocol.budget import OverBudget, budget
 from gateway.protocol.errors import RpcError
 from gateway.protocol.messages import encode, notification, request, response
 from gateway.protocol.sse import EventParser
-from gateway.workers import pacing
+from gateway.workers import loop_share, pacing
 from gateway.workers.in_flight import BytesInFlight, Owner
 from gateway.workers.jobs import LARGE, MAX_PARSED_SIZE
 from gateway.workers.pool import workers
 from gateway.workers.unparsed import UNPARSED, size_of, whole, whole_error
+from tests.catalog.stand_ins import Backend
 from tests.support.calls import FORM, TASKS, YES
 from tests.support.clients import EVERYTHING
 
 PADDING = "é" * 150_000
 SECRET = "x8Kq2Zp0aB7mN4vC9dL1"
 LEAK, REDACTED = f"bob@example.com {SECRET} ", "[redacted:email] [redacted] "
-POLICY = {"tools": {"*": {"redact": ["email"]}}}
+POLICY = {"tools": {"*": {"redact": ["email"]}, "big": {"output_size": "200KiB", "overflow": "page"}}}
 ROWS = [{"n": number} for number in range(20_000)]
 ALICE, STRANGER = Owner("acme", "alice"), Owner("globex", "bob")
 
@@ -77,6 +79,12 @@ async def test_errors_logs_questions_tasks_and_lists_of_a_modern_backend(start, 
     await gateway.logged("'bad' is withheld")
     assert (await client.call("huge", {"n": 7})).value == {"n": 7}
     assert "schema" in (await client.call("huge", {"n": -1})).failure
+
+    page, length = await client.call("big", {"size": 900_000, "letter": "é"}), 0
+    while cursor := re.search(r'cursor \\"([0-9a-f-]+)', page.raw.decode()):
+        length += page.text.count("é")
+        page = await client.call("read_more", {"cursor": cursor[1]})
+    assert length + page.text.count("é") == 900_000
 
     content = [{"type": "text", "text": LEAK + PADDING}]
     status = {"status": "completed", "result": {"content": content}}
@@ -134,6 +142,16 @@ async def test_a_large_message_reaches_the_event_loop_only_as_an_outline():
         assert replies.decode(encode(response(1, bulk))) is None
     finally:
         await workers.close()
+
+
+async def test_a_list_of_middling_definitions_starts_no_worker(monkeypatch):
+    monkeypatch.setattr(loop_share, "SLOW_SECONDS", 0)
+    monkeypatch.setattr(loop_share, "BURST_SECONDS", 0)
+    monkeypatch.setattr("gateway.workers.pool.loop_share", loop_share.LoopShare())
+    monkeypatch.setattr(workers, "run", mock.Mock(side_effect=AssertionError))
+    backend = Backend()
+    backend.tools = [f"t{number}" for number in range(50)]
+    assert await backend.names() == backend.tools
 
 
 @pytest.mark.parametrize("ending", [b"\n", b"\r\n", b"\r"])

@@ -18,6 +18,7 @@ from gateway.config.backends import BackendSettings
 from gateway.protocol.errors import Failure
 from gateway.protocol.identity import IDENTITY
 from gateway.protocol.sse import EventParser, EventTooLarge, SseEvent
+from gateway.workers.pacing import rest
 
 CONNECT_SECONDS = 10
 # Servers commonly close an idle connection after 5 s, and a POST that meets the close cannot be resent.
@@ -111,7 +112,7 @@ class HttpClient:
             while chunk := unread or await _read(response):
                 if unread:
                     unread = b""
-                    await asyncio.sleep(0)
+                    await rest()
                 if len(chunk) > _SLICE_SIZE and chunk.count(b"\n") + chunk.count(b"\r") > _MANY_LINES:
                     chunk, unread = chunk[:_SLICE_SIZE], chunk[_SLICE_SIZE:]
                 for event in parser.feed(chunk):

@@ -11,6 +11,8 @@ from gateway.backends.transports.interface import Receiver, bad_reply, fail_requ
 from gateway.backends.transports.large_replies import ReplyReader
 from gateway.backends.transports.replies import EDGE
 from gateway.base.tasks import spawn
+from gateway.workers.jobs import LARGE, LONG_TRANSFER
+from gateway.workers.pacing import rest
 
 TURN_SECONDS = 0.002
 """A child whose lines take this long to handle is not read for as long again."""
@@ -59,6 +61,9 @@ class LineReader:
             elif room := self._replies.wait_for_room(len(self._partial)):
                 self._pause(b"")
                 room.add_done_callback(lambda _: self._resume())
+            elif len(self._partial) > LONG_TRANSFER and len(chunk) > LARGE:
+                self._pause(b"")
+                spawn(rest()).add_done_callback(lambda _: self._resume())
 
     def after_backlog(self, callback: Callable[[], None]) -> None:
         """Calls back once all that has been fed is handled, so that a child's last words precede its exit."""

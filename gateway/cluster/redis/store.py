@@ -35,6 +35,7 @@ from gateway.config.units import Address
 from gateway.protocol.messages import encode
 from gateway.protocol.numbers import decode_json
 from gateway.workers.jobs import LARGE
+from gateway.workers.pacing import rest
 
 T = TypeVar("T")
 
@@ -412,7 +413,7 @@ class RedisStore:
                     log.exception("a message from another replica could not be read")
                     self._announce_loss()
                 if len(sealed) > LARGE:
-                    await asyncio.sleep(0)  # Each part of a large value takes about a millisecond.
+                    await rest()  # Each part of a large value takes about a millisecond.
 
     def _receive(self, sealed: bytes) -> None:
         if not sealed:  # The script leaves an empty message in an inbox that has overflowed.
