@@ -27,7 +27,7 @@ SECONDS_BETWEEN_TOURS = 4
 SHARED_POLICY = {
     "tools": {
         "*": "allow",
-        "fetch": {"untrusted": True},
+        "fetch": {"untrusted": True, "private": True},
         "send": {"outbound": True},
         "scan": {"checks": ["scanner"]},
         "pay": {"approve": {"groups": ["managers"]}},
