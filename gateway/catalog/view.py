@@ -155,10 +155,10 @@ class View(msgspec.Struct, frozen=True):
 
     def definition_of(self, catalog: BackendCatalog, item: Item, decision: Decision) -> Json:
         """The tool or prompt as it is listed for the caller."""
-        definition = decision.as_listed(item.listed)
-        if overrides := self.overrides(catalog.name):
+        definition = decision.as_listed(item.listed) if decision.sets_arguments else item.listed
+        if overrides := self.config.policies.overrides.get(catalog.name):
             definition = overrides.applied(item.name, definition)
-        if self.is_alone(catalog.name):
+        if self.caller.endpoint and self.is_alone(catalog.name):
             definition = definition | {"name": self.name_of(catalog, item)}
         return definition
 

@@ -8,6 +8,7 @@ from gateway.base.tasks import spawn
 from gateway.protocol import sse
 from gateway.protocol.large_json import Piece
 from gateway.web.connection import HttpConnection
+from gateway.workers.jobs import LONG_TRANSFER
 from gateway.workers.pacing import rest
 
 BODY_SLICE = 2**20
@@ -66,6 +67,18 @@ class GradualWriter:
         finally:
             self._writing = None
             self._queue.clear()
+
+
+async def write_body(connection: HttpConnection, pieces: list[Piece]) -> None:
+    """Writes a whole body, and ends the reply. A short one needs no queue."""
+    if sum(map(len, pieces)) <= LONG_TRANSFER:
+        for piece in pieces:
+            connection.stream(memoryview(piece))
+        connection.end_stream()
+    else:
+        writer = GradualWriter(connection)
+        writer.add(pieces)
+        await writer.end()
 
 
 def _slices(pieces: list[Piece], size: int) -> Iterator[memoryview]:

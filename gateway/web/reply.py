@@ -13,7 +13,7 @@ from gateway.protocol.large_json import HoldsLargeJson, encode_if_small, encode_
 from gateway.protocol.messages import Json, RequestId, error_response
 from gateway.telemetry.metrics import NOTIFICATIONS_DROPPED
 from gateway.web.connection import HttpConnection
-from gateway.web.gradual import GradualWriter
+from gateway.web.gradual import GradualWriter, write_body
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 
@@ -155,10 +155,10 @@ class Reply:
             await self.connection.drain()
 
     async def _answer_gradually(self, status: int, message: object) -> None:
-        writer = GradualWriter(self.connection)
-        self.status, self.size = status, writer.add(encode_in_pieces(message))
+        pieces = encode_in_pieces(message)
+        self.status, self.size = status, sum(map(len, pieces))
         self.connection.begin_answer(status, _JSON + self._header_lines(), self.size)
-        await writer.end()
+        await write_body(self.connection, pieces)
 
     async def fail(self, error: RpcError, status: int | None = None) -> None:
         if self.connection.has_answered:  # The failure came after the reply.

@@ -114,7 +114,10 @@ class WorkerProcess:
         loop = asyncio.get_running_loop()
         missing, step = memoryview(data), size if size <= LONG_TRANSFER else _SLICE
         while missing:
-            count = await loop.sock_recv_into(self._connection, missing[:step])
+            try:
+                count = self._connection.recv_into(missing[:step])  # Most parts are there already.
+            except BlockingIOError:
+                count = await loop.sock_recv_into(self._connection, missing[:step])
             if not count:
                 raise ConnectionError("the worker process has ended")
             missing = missing[count:]

@@ -50,6 +50,7 @@ class Connection:
 def slice_size(request, monkeypatch):
     monkeypatch.setattr(gradual, "BODY_SLICE", request.param)
     monkeypatch.setattr(gradual, "EVENT_SLICE", request.param)
+    monkeypatch.setattr(gradual, "LONG_TRANSFER", request.param)
     return request.param
 
 
