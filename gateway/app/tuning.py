@@ -14,6 +14,8 @@ from gateway.workers.jobs import HUGE
 BUSY_REQUESTS = 100
 """After this many requests, the next idle second is used to give memory back to the system."""
 QUICK_COLLECTION_SECONDS = 0.01
+REST_FACTOR = 1000
+"""The rest after a slow collection lasts this many times as long as that did."""
 
 
 def raise_descriptor_limit() -> int:
@@ -38,20 +40,22 @@ def tune_process() -> None:
 async def collect_garbage(requests_served: Callable[[], int]) -> None:
     """Runs for ever. It collects when the heap has grown by a tenth, and when a busy period has ended.
 
-    A collection stops every call for a time that grows with the heap, as with long lists. So after a slow
-    one, the heap may double first.
+    A collection stops every call for a time that grows with the heap, as with long lists. So during a rest
+    after a slow one, the heap may double first.
     """
     collected_at = seen = requests_served()
-    blocks, was_slow = sys.getallocatedblocks(), False
+    blocks, rest_ends = sys.getallocatedblocks(), 0.0
     while True:
         await asyncio.sleep(1)
         earlier, seen = seen, requests_served()
         has_become_idle = seen == earlier and seen - collected_at >= BUSY_REQUESTS
-        if has_become_idle or sys.getallocatedblocks() > blocks * (2 if was_slow else 1.1):
+        is_resting = time.monotonic() < rest_ends
+        if has_become_idle or sys.getallocatedblocks() > blocks * (2 if is_resting else 1.1):
             began = time.thread_time()
             gc.collect()
-            blocks, was_slow = sys.getallocatedblocks(), time.thread_time() - began > QUICK_COLLECTION_SECONDS
-        elif not was_slow:
+            blocks, seconds = sys.getallocatedblocks(), time.thread_time() - began
+            rest_ends = time.monotonic() + seconds * REST_FACTOR if seconds > QUICK_COLLECTION_SECONDS else 0
+        elif not is_resting:
             blocks = min(blocks, sys.getallocatedblocks())
         if has_become_idle:
             collected_at = seen
