@@ -301,6 +301,6 @@ def test_data_has_no_protocol_fields():
 
 def test_a_long_text_is_not_scanned_on_the_event_loop():
     text = "word " * 8000 + "a@example.com"
-    with pytest.raises(OverBudget), budget:
-        detecting("email").data(text)
+    with pytest.raises(OverBudget):
+        budget.run(detecting("email").data, (text,))
     assert detecting("email").data(text).endswith("word [redacted:email]")

@@ -75,7 +75,7 @@ def test_busy_children_share_one_budget_and_a_quiet_one_does_not_wait(monkeypatc
 @pytest.mark.parametrize("others", [{}, {"db": probe("postgresql://app:x8Kq2Zp0aB7mN4vC@db.invalid/crm")}])
 async def test_a_worker_is_as_closed_as_the_gateway(host, others):
     """Beside a secret in `args`, it is the supervisor that opens the files of /proc."""
-    worker = await WorkerProcess.start()
+    worker = WorkerProcess()
     try:
         child = await host.start(probe(), others=others)
         pid = worker._process.pid
