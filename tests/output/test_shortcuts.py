@@ -257,7 +257,7 @@ def test_data_that_stays_encoded_reaches_a_legacy_client_and_can_be_cut(redactor
         each = ResultFilter(
             "tools/call", redactor, lambda r: legacy_result("tools/call", "2025-11-25", r), *options
         )
-        return decode(each.apply(result).json)["structuredContent"]["rows"][0]
+        return decode(bytes(each.apply(result).json))["structuredContent"]["rows"][0]
 
     assert filtered(10_000) == "[redacted:email] " + "x" * 5000
     assert filtered(2000).startswith("[redacted:email] xxx")
