@@ -216,6 +216,15 @@ def test_no_detector_alters_look_alikes():
     assert detecting(*NAMES).text(text) is text
 
 
+@pytest.mark.parametrize("before", [".", "\\.", "see."])
+def test_a_card_after_a_full_stop_is_found_however_its_value_is_searched(before):
+    text, hidden = f"{before}4111111111111111", f"{before}[redacted:credit_card]"
+    redact = detecting("credit_card")
+    assert redact.text(text) == hidden
+    assert redact.data({"result": text}) == {"result": hidden}
+    assert redact.data([text, 1]) == [hidden, 1]
+
+
 def test_a_number_is_found_among_other_numbers():
     redact, card = detecting("credit_card", "iban"), "[redacted:credit_card]"
     assert redact.text("2026 4111 1111 1111 1111 123") == f"2026 {card} 123"

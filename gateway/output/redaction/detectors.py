@@ -114,7 +114,7 @@ _API_KEYS = (
 # Where a pattern has a group, that is the find and the rest is context.
 _PATTERNS = {
     "email": _EMAIL,
-    "credit_card": r"(?:^|[^0-9A-Za-z.]|\D\.)([2-6]\.\d{12,18}[eE]\+?1[3-8]|[2-6]\d{3}(?:\d{10,15}"
+    "credit_card": r"(?:^\.?|[^0-9A-Za-z.]|\D\.)([2-6]\.\d{12,18}[eE]\+?1[3-8]|[2-6]\d{3}(?:\d{10,15}"
     rf"|(?:[{_SPACE}-]\d{{4}}){{3}}(?:[{_SPACE}]\d{{3}})?|[{_SPACE}-]\d{{6}}[{_SPACE}-]\d{{4,5}}))"
     rf"(?:[eE][+-]?0+)?{_EDGE}",
     "phone": r"(?:\+[1-9](?:[ \x{a0}\x{202f}.-]?\(?\d\)?){7,14}|(?:\B|_)\+[1-9](?:[+.-]?\(?\d\)?){7,14}"
