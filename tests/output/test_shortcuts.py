@@ -2,6 +2,7 @@
 
 import base64
 import html
+import itertools
 import json
 import os
 import random
@@ -169,6 +170,29 @@ def test_an_excerpt_holds_all_that_the_whole_text_does(kind):
     samples = list(escaped_texts(values, int(600 * SCALE)))
     samples += [f"{before}{value}" for value in values for before in (".", ",.", "x\n'", '"_')]
     assert sum("[redacted" in redactor.text(text) for text in samples[:100]) > 30
+    assert disagreements(redactor, samples) == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "value"),
+    [
+        ("email", "m@w.nz"),
+        ("ssn", "078-05-1120"),
+        ("iban", "NO93 8601 1117 947"),
+        ("secret", "hunter2-xyzzy"),
+    ],
+)
+def test_an_escape_whose_own_punctuation_is_escaped_is_still_a_clue(kind, value):
+    if kind == "secret":
+        redactor = Redactor(frozenset({value}), ())
+    else:
+        redactor = Redactor(frozenset(), (Detector.parse(kind),))
+    rarer = [r"\u{{{:x}}}", r"\U{:08x}", "%u{:04X}", "&#{}", "&#x{:X}"]
+    spellings = SPELLINGS + [lambda c, form=form: form.format(ord(c)) for form in rarer]
+    samples = []
+    for (position, character), inner, outer in itertools.product(enumerate(value), spellings, spellings):
+        escape = "".join(c if c.isalnum() else outer(c) for c in inner(character))
+        samples.append(value[:position] + escape + value[position + 1 :])
     assert disagreements(redactor, samples) == []
 
 

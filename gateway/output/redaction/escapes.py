@@ -179,8 +179,8 @@ _HEX_CODE = r"(?:3[0-9]|[46][1-9a-f]|[57][0-9a]|2[35]|5c|1b)"
 _DECIMAL_CODE = r"(?:4[89]|5[0-7]|6[5-9]|[78][0-9]|9[02789]|1[01][0-9]|12[0-2]|3[57]|27)"
 ESCAPED_LETTER = (
     rf"(?i:(?:%|%u00|\\(?:x|u00|u000000|u\{{0*)){_HEX_CODE}|#(?:x0*{_HEX_CODE}|0*{_DECIMAL_CODE})[;%&\\]"
-    rf"|[&;6}}p]#(?:x0*{_HEX_CODE}(?:[^0-9a-f]|$)|0*{_DECIMAL_CODE}(?:\D|$))"
-    r"|\\(?:[01][0-7][0-7]|233)|\\(?:x|u00)9b|%c2%9b"
+    rf"|[&;6}}p\\]#(?:x0*{_HEX_CODE}(?:[^0-9a-f]|$)|0*{_DECIMAL_CODE}(?:\D|$))"
+    r"|\\(?:[01][0-7][0-7]|233)|\\(?:x|u00)9b|%c2%9b|\\u\\+\{"
     r"|\x1b|\\e(?:[\[78M(]|%5b|&|\\)|[&;6](?:percnt|num|bsol|fjlig)[;%&\\])|\xc2\x9b"
 )
 """A pattern of bytes. Where it does not match, each run of ASCII letters and digits in a view is in the
