@@ -73,10 +73,10 @@ _KNOWN_SETTING = re.compile(
 )
 _IDENTIFIER = re.compile(
     r"(^|_)(project|space|issue|board|repo|cache|partition|sort|row|range|hash|foreign|routing|group|lookup"
-    r"|index|object|s3|file|state|storage|redis|queue|tag|label|flag|idempotency|primary|unique)_keys?$"
-    r"|(^|_)signature$"
+    r"|index|object|s3|file|state|storage|redis|queue|tag|label|flag|idempotency)_keys?$|(^|_)signature$"
 )
-_NAMES_A_KEY = re.compile(rf"(^|_)(key|auth|salt){_QUALIFIERS}|(^|_)(pass|pwd|pw)_")
+# A primary key is a column's name to a database, but a credential to Azure.
+_NAMES_A_KEY = re.compile(rf"(^|(?<!primary)(?<!unique)_)(key|auth|salt){_QUALIFIERS}|(^|_)(pass|pwd|pw)_")
 _WORD_BREAK = re.compile(r"(?<=[a-z])(?=[A-Z])|[^A-Za-z0-9]+")
 
 # These are matched against a value.
