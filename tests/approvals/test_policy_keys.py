@@ -119,3 +119,10 @@ def test_a_claim_that_is_a_credential_is_not_shown_when_a_rule_sets_it(tmp_path)
     assert decision.as_shown(sent) == {"auth": "[redacted]", "mail": "ann@acme.example"}
     assert decision.secrets_set(who) == {"k-123456"}
     assert decision.secrets_set(having(api_key="k1" * 200, email="ann@acme.example")) == {"k1" * 200}
+
+
+@pytest.mark.parametrize("claim", ["db_secret", "db_credentials"])
+def test_a_password_inside_a_secret_claim_is_a_secret_by_itself(tmp_path, claim):
+    policy = f'tools: {{t: {{arguments: {{db: {{set: "{{claims.{claim}}}"}}}}}}}}'
+    who = having(**{claim: "postgres://app:hunter2-xyzzy@db/crm"})
+    assert "hunter2-xyzzy" in load(tmp_path, policy).decide("b", "tools", "t", who).secrets_set(who)

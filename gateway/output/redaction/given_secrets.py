@@ -118,6 +118,7 @@ def _secret_claims(template: Template, caller: Principal) -> Iterator[str]:
         if part.kind == "claims" and names_a_secret_claim(part.text):
             value = caller.claim(part.text)
             if isinstance(value, str):
+                yield from _inside(value)
                 for spelling in {value, escape_claim(value)}:
                     yield from _named(part.text, spelling, meaning_of(part.text))
 
