@@ -193,7 +193,10 @@ def find_command(settings: Settings, backend: BackendSettings, env: dict[str, st
     if "/" in command:
         command = str((backend.cwd or settings.file.parent) / command)
     found = shutil.which(command, path=env.get("PATH"))
-    if not found:
-        problem = "is not an executable file" if "/" in command else "is not on PATH"
-        raise OSError(f"the command {command!r} {problem}")
-    return str(Path(found).absolute())
+    if found:
+        return str(Path(found).absolute())
+    if "/" in command:
+        problem = "is not an executable file; correct the path in `command`, or make the file executable"
+    else:
+        problem = "is not on PATH; install it, or give its full path in `command`"
+    raise OSError(f"the command {command!r} {problem}")

@@ -140,8 +140,8 @@ async def test_a_start_can_be_cancelled_at_any_point(host, tmp_path, monkeypatch
 @pytest.mark.parametrize(
     ("backend", "cause"),
     [
-        ({"command": "no-such-program"}, "is not on PATH"),
-        ({"command": "./plain"}, "is not an executable file"),
+        ({"command": "no-such-program"}, "is not on PATH; install it, or give its full path"),
+        ({"command": "./plain"}, "is not an executable file; correct the path"),
         ({"command": "./windows"}, "#! line"),
         ({"command": "cat", "cwd": "missing"}, "missing"),
         ({"command": "cat", "args": ["a\0b"]}, "null byte"),
