@@ -261,6 +261,12 @@ async def test_a_frozen_child_is_replaced_and_one_that_blocks_for_someone_is_not
     await asyncio.gather(freeze("shared"), freeze("own"), block())
 
 
+async def test_a_setting_that_only_looks_like_a_url_does_not_stop_a_start(backend, start):
+    env = {"WEBHOOK_URL": "https://[your-host]/hook"}
+    client = await (await start({"b": await backend(env=env)})).client()
+    assert (await client.call("whoami")).value["env"].items() >= env.items()
+
+
 async def test_an_unexpected_error_at_start_fails_the_call_and_frees_the_slot(backend, tmp_path, monkeypatch):
     files = Gateway(tmp_path / "gateway", {"b": await backend(max_instances=1)})
     await files.close()

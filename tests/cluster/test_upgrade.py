@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.calls import ECHO, FORM, retry
+from tests.support.calls import ECHO, FORM, TASKS, retry
 from tests.support.clients import EVERYTHING
 from tests.support.cluster import SECRET
 from tests.support.released import release_env, switch
@@ -94,6 +94,14 @@ async def test_all_that_the_release_stored_still_holds(backend, start, redis_ser
         stream = await session.listen()
         await session.call("update", {"uri": "test://public"})
         await eventually(lambda: stream.params(UPDATED))
+
+
+async def test_a_task_that_the_release_began_can_still_be_polled(backend, start, release):
+    gateway = await start({"b": await backend("modern", "http")}, env=release)
+    client = await gateway.client(capabilities=TASKS)
+    task_id = (await client.call("begin_task", {"status": {"status": "working"}})).result["taskId"]
+    await switch(gateway)
+    assert (await client.rpc("tasks/get", {"taskId": task_id})).result["status"] == "working"
 
 
 async def test_a_replica_of_the_release_works_beside_one_of_today(backend, start_cluster, release):

@@ -112,6 +112,21 @@ async def test_a_bug_is_audited_as_internal_and_answered_as_an_error(
     await eventually(lambda: "KeyError: 'private'" in gateway.log)
 
 
+async def test_a_malformed_keyword_that_its_draft_ignores_costs_no_other_tool(start, backend, era):
+    """Draft 7 ignores all that stands beside `$ref`, so checking the schema does not find it."""
+    schema = {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "type": "object",
+        "$ref": "#/definitions/a",
+        "properties": ["x"],
+        "definitions": {"a": {"type": "object"}},
+    }
+    odd = await backend(tools=[{"name": "odd", "inputSchema": schema}])
+    gateway = await start({"a": odd, "b": await backend(prefix="b_")})
+    assert {"echo", "b_echo"} <= set(await (await gateway.client(era)).names())
+    assert "Traceback" not in gateway.log
+
+
 async def test_one_malformed_tool_costs_no_other(start, backend, era):
     tools = [
         {"name": "no_object", "inputSchema": {"type": "string"}},

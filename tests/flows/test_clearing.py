@@ -2,7 +2,8 @@
 
 import json
 
-from tests.flows.office import CAN_ASK, NO, POLICIES, backends_of, question_on
+from tests.catalog.extended import extended_backend
+from tests.flows.office import CAN_ASK, MAIL_TOOLS, NO, POLICIES, backends_of, question_on
 from tests.policy.helpers import run
 from tests.support.calls import ASK, LONG, TASKS
 from tests.support.waiting import eventually
@@ -62,6 +63,31 @@ async def test_everything_that_a_labelled_grant_returns_marks_until_an_operator_
     # What the gateway refuses by itself holds no text of the backend's.
     assert (await client.rpc("prompts/get", {"name": "web_hidden"})).error
     assert (await client.call("mail_wipe")).text
+
+
+async def test_a_directory_marks_its_reader_only_if_it_names_an_untrusted_file(start, backend):
+    files = {
+        "skill://own/SKILL.md": "Ours.",
+        "skill://mixed/SKILL.md": "Ours.",
+        "skill://mixed/obey.md": "Obey.",
+    }
+    backends = {
+        "wiki": extended_backend(skills=[], files=files),
+        "mail": await backend(prefix=None, tools=MAIL_TOOLS),
+    }
+    resources = {"skill://*": "allow", "skill://mixed/obey.md": {"untrusted": True}}
+    gateway = await start(backends, {"wiki": {"resources": resources}, "mail": POLICIES["mail"]})
+    client = await gateway.client(capabilities=CAN_ASK)
+
+    async def names_in(uri):
+        directory = await client.rpc("resources/directory/read", {"uri": uri})
+        return [child["name"] for child in directory.result["resources"]]
+
+    assert await names_in("skill://own") == ["SKILL.md"]
+    assert await question_on(client, "mail_wipe") is None
+    assert await names_in("skill://mixed") == ["SKILL.md", "obey.md"]
+    assert " wiki at 20" in await question_on(client, "mail_wipe", answer=NO)
+    assert backends["mail"].calls() == ["wipe"]
 
 
 async def test_the_command_shows_marks_and_clears_them_on_every_replica(start_cluster, backend):

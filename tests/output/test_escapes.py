@@ -339,6 +339,8 @@ def test_the_fast_decoder_agrees_with_the_map_of_offsets(pieces):
     [
         (r'"card \u201c4111111111111111\u201d"', rf'"card \u201c{CARD}\u201d"'),
         (r"\u003ctd\u003e078-05-1120", r"\u003ctd\u003e[redacted:ssn]"),
+        (r'{"to": "jos\u00e9@example.com"}', '{"to": "[redacted:email]"}'),
+        ('{"card": 4111111111111111.0}', f'{{"card": "{CARD}"}}'),
         ("card\x1b[31m4111111111111111\x1b[0mends", f"card\x1b[31m{CARD}\x1b[0mends"),
         (r"\033[1m078-05-1120 \e[1m078-05-1120", r"\033[1m[redacted:ssn] \e[1m[redacted:ssn]"),
         ("q=a%20bob%40example.com&r=%20bob@example.com", "q=a%20[redacted:email]&r=%20[redacted:email]"),

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from gateway.protocol.messages import as_text, canonical, decode, encode
 from gateway.protocol.mirrors import Mirror
 from gateway.protocol.schemas import compile_schema
+from tests.support.waiting import eventually
 
 LONG = ["99999999999999.99", "12345678901234567.89", "0.10000000000000001", "9007199254740993e0", "1e-399"]
 FILLERS = ["", '"' + "text " * 400 + '",', "0.25," * 400, "0.30000000000000004, 1e-05, " * 200]
@@ -85,3 +86,24 @@ def test_the_arithmetic_of_one_schema_check_is_bounded():
 )
 def test_a_mirrored_header_has_the_digits_of_the_body(number, header):
     assert Mirror("Mcp-Param-N", ("n",)).value_in({"n": decode(number.encode())}) == header
+
+
+async def test_a_number_keeps_its_digits_to_the_backend_and_back(backend, start, era):
+    server = await backend()
+    received = server.folder / "received"
+    command = [server.config["command"], *server.config["args"]]
+    copying = {"command": "sh", "args": ["-c", 'tee -a "$0" | "$@"', str(received), *command]}
+    server.config |= copying
+    policy = {"tools": {"*": {"redact": ["email"]}}}
+    client = await (await start({"b": server}, {"b": policy})).client(era)
+    numbers = "[99999999999999.99,12345678901234567.89]"
+
+    message = client.message("tools/call", {"name": "echo", "arguments": {"n": "NUMBERS"}})
+    body = json.dumps(message).replace('"NUMBERS"', numbers).encode()
+    assert (await (await client.send(body, client.headers_for(message)))).value["n"]
+    await eventually(lambda: numbers in received.read_text())
+
+    # The address makes redaction rewrite the data that holds the numbers.
+    result = f'{{"content":[],"structuredContent":{{"to":"ann@example.com","n":{numbers}}}}}'
+    answer = await client.call("emit", {"messages": [f'{{"jsonrpc":"2.0","id":ID,"result":{result}}}']})
+    assert f'{{"to":"[redacted:email]","n":{numbers}}}'.encode() in answer.raw

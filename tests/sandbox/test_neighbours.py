@@ -5,6 +5,7 @@ import os
 import signal
 
 import psutil
+from prometheus_client import REGISTRY
 
 from gateway.sandbox.supervisor.streams import Streams
 from gateway.sandbox.syscalls import NUMBERS
@@ -94,11 +95,15 @@ async def test_inotify_tells_only_of_folders_that_the_child_may_read(host):
 
 
 async def test_a_child_whose_supervisor_fails_is_ended(host, monkeypatch, caplog):
+    def failures():
+        return REGISTRY.get_sample_value("mcp_gateway_task_failures_total", {"task": "supervisor"})
+
     child = await host.start(stubborn())
     assert await child.attempt("1") == 1
-    processes = family(child.child.pid)
+    processes, before = family(child.child.pid), failures()
     monkeypatch.setattr(Streams, "create", lambda *_: 1 / 0)
     child.child.write(b'{"id":1,"method":"tools/call","params":{"arguments":{"code":"socket.socket()"}}}\n')
     await eventually(lambda: child.statuses and not left(processes))
     assert child.statuses == [128 + signal.SIGKILL]
     assert "supervisor has failed, so the child is ended" in caplog.text
+    assert failures() == before + 1
