@@ -236,6 +236,10 @@ class Router:
         if len(decisions) > 1:
             catalogs = await self._break_tie(context, catalogs, checked_uri)
             record.rule = "no single backend lists it"
+            # A reload or a `disable` may have come during that wait, when the request had no backend yet.
+            _, latest = view.decide_resource(uri)
+            catalogs = [catalog for catalog in catalogs if catalog.name in latest]
+            decisions = {catalog.name: latest[catalog.name] for catalog in catalogs}
         hidden = None
         if len(catalogs) == 1:
             catalog, decision = catalogs[0], decisions[catalogs[0].name]

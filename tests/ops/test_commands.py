@@ -329,3 +329,19 @@ async def test_a_mistake_in_the_config_does_not_stop_the_commands_that_steer(sta
     refused = await run(gateway, "revoke", "--tenant", "acme", "--force")
     assert refused.exit_code != 0
     assert "limts" in refused.stderr
+
+
+async def test_a_read_that_waits_for_lists_does_not_reach_a_backend_disabled_meanwhile(start, backend):
+    owner = await backend("modern", "http", {"resources": ["own"]})
+    slow = await backend("modern", "http", {"hang_on": ["resources/list"]}, prefix="slow_")
+    gateway = await start({"owner": owner, "slow": slow}, server={"list_timeout": "60s"})
+    client = await gateway.client()
+    # Both policies allow the URI, so only the lists can show whose it is.
+    reading = asyncio.create_task(client.rpc("resources/read", {"uri": "test://own"}))
+    await eventually(lambda: owner.seen("resources/list") and slow.seen("resources/list"))
+    await gateway.reaches("mcp_gateway_open_requests", 1)
+    assert (await run(gateway, "disable", "owner")).exit_code == 0
+    slow.stop()
+    assert (await reading).error["message"] == "Resource not found"
+    assert owner.seen("resources/read") == []
+    assert (await gateway.audited(method="resources/read"))["outcome"] == "disabled"
