@@ -190,7 +190,7 @@ class ForwardedPart(Message, frozen=True, kw_only=True):
     transfer: int
     """Chosen by the sender."""
     size: int
-    """That of the whole text."""
+    """That of the whole text. Zero says that the transfer has been given up."""
     data: bytes
 
 

@@ -17,6 +17,7 @@ from gateway.clients.legacy.sessions import Sessions
 from gateway.cluster.memory import MemoryStore
 from gateway.cluster.messages import (
     ContactLost,
+    ForwardedPart,
     LogLevelSet,
     ResourceSubscribed,
     ResourceUnsubscribed,
@@ -328,3 +329,20 @@ async def test_a_renewal_does_not_bring_back_a_session_that_has_just_ended(repli
         for sessions in (first, second):
             with pytest.raises(Refusal, match="Unknown session"):
                 await sessions.find("id", CALL.caller)
+
+
+@pytest.mark.parametrize("ending", ["cancelled", "not_sent"])
+async def test_the_parts_of_a_call_that_is_given_up_are_not_kept(replicas, monkeypatch, ending):
+    sender, receiver = (replica.leases._forwarder for replica in replicas)
+    address, parts = replicas[1].store.replica, []
+    monkeypatch.setattr(sender._parts, "are_read_by", lambda replica: True)
+    call = msgspec.structs.replace(CALL, params={"arguments": msgspec.Raw(encode({"a": "x" * 2**22}))})
+    forwarding = asyncio.create_task(sender.forward(address, "b", call))
+    replicas[1].store.events.subscribe(ForwardedPart, parts.append)
+    if ending == "cancelled":
+        replicas[1].store.events.subscribe(ForwardedPart, lambda part: forwarding.cancel())
+    else:
+        monkeypatch.setattr("gateway.backends.replicas.forwarding._BACKLOG_FOR_CALLS", -1)
+    with pytest.raises(asyncio.CancelledError if ending == "cancelled" else StoreDown):
+        await forwarding
+    await eventually(lambda: parts and not receiver._parts._arriving)

@@ -28,6 +28,7 @@ from gateway.cluster.messages import (
     ForwardedError,
     ForwardedNotification,
     ForwardedResult,
+    ForwardMessage,
 )
 from gateway.cluster.store import MAX_UNSENT, SharedStore, StoreDown
 from gateway.config.settings import Limits
@@ -103,7 +104,7 @@ class Forwarder:
             call=CallContent(**content),
             detectors=call.detectors,
         )
-        if not self._store.send(message, replica, _BACKLOG_FOR_CALLS):
+        if not self._send(message, replica, _BACKLOG_FOR_CALLS):
             raise StoreDown
         _FORWARDED.inc()
         self._parked.discard(str(call.params.get("requestState")))
@@ -123,6 +124,13 @@ class Forwarder:
             raise error
         result: Json = self._parts.attached(reply, reply.result)
         return result
+
+    def _send(self, message: ForwardMessage, replica: str, max_backlog: int) -> bool:
+        """For a message whose text may have gone ahead in parts. Returns False if it is dropped."""
+        is_sent = self._store.send(message, replica, max_backlog)
+        if not is_sent and message.transfer is not None:
+            self._parts.abandon(message.transfer, replica)
+        return is_sent
 
     def _on_notification(self, message: ForwardedNotification) -> None:
         notification = message.notification
@@ -153,9 +161,11 @@ class Forwarder:
         self._parts.note_sender(message)
         key = (message.sender, message.number)
         self.serving[key] = spawn(self._run(message))
-        self.serving[key].add_done_callback(lambda _: self._forget_served(key))
+        self.serving[key].add_done_callback(lambda _: self._forget_served(message))
 
-    def _forget_served(self, key: tuple[str, int]) -> None:
+    def _forget_served(self, message: ForwardedCall) -> None:
+        key = (message.sender, message.number)
+        self._parts.discard(message)  # A call that is cancelled before it starts has not taken its parts.
         del self.serving[key]
         self._timed_out.discard(key)
 
@@ -177,7 +187,7 @@ class Forwarder:
             sent = ForwardedNotification(
                 sender=sender, number=number, transfer=transfer, notification=notification, ticket=ticket
             )
-            return self._store.send(sent, message.sender, backlog)
+            return self._send(sent, message.sender, backlog)
 
         async def send_with_parts(notification: Json) -> None:
             params, transfer = await self._parts.detached(message, notification["params"])
@@ -213,7 +223,7 @@ class Forwarder:
             reply = ForwardedResult(
                 sender=sender, number=number, reads_parts=True, transfer=transfer, result=result
             )
-            if not self._store.send(reply, message.sender, _BACKLOG_FOR_RESULTS):
+            if not self._send(reply, message.sender, _BACKLOG_FOR_RESULTS):
                 raise backend_lost("too much is waiting for Redis")
         except RpcError as error:
             self._send_error(message, error)
@@ -247,7 +257,7 @@ class Forwarder:
             kind=_kind_of(error),
             error=content,
         )
-        self._store.send(reply, call.sender, _BACKLOG_FOR_ERRORS)
+        self._send(reply, call.sender, _BACKLOG_FOR_ERRORS)
 
     def _on_contact_lost(self, event: ContactLost) -> None:
         with_everyone = event.replica == self._store.replica

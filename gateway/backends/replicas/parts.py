@@ -10,7 +10,7 @@ from gateway.backends.transports.interface import backend_lost
 from gateway.base.cache import Cache
 from gateway.base.principal import Principal
 from gateway.cluster.messages import ContactLost, ForwardedCall, ForwardedPart, ForwardMessage
-from gateway.cluster.store import SharedStore
+from gateway.cluster.store import MAX_UNSENT, SharedStore
 from gateway.protocol.large_json import Piece
 from gateway.protocol.messages import Json, without
 from gateway.workers.pacing import paced
@@ -25,6 +25,7 @@ MAX_TRANSFERS = 1024
 TRANSFER_SECONDS = 60
 """What has come of a transfer is forgotten if no more comes for this long."""
 MAX_REPLICAS = 1024
+_BACKLOG_FOR_ABANDONING = 2 * MAX_UNSENT
 
 
 class PartTransfers:
@@ -66,7 +67,15 @@ class PartTransfers:
 
     async def send(self, caller: Principal, text: Piece, replica: str) -> int:
         """Returns the number of the transfer. Raises Failure if Redis does not take it."""
-        transfer, view = next(self._numbers), memoryview(text)
+        transfer = next(self._numbers)
+        try:
+            await self._send_parts(caller, memoryview(text), transfer, replica)
+        except BaseException:
+            self.abandon(transfer, replica)
+            raise
+        return transfer
+
+    async def _send_parts(self, caller: Principal, view: memoryview, transfer: int, replica: str) -> None:
         async for start in paced(caller, range(0, len(view), PART_SIZE)):
             data = bytes(view[start : start + PART_SIZE])
             part = ForwardedPart(sender=self._store.replica, transfer=transfer, size=len(view), data=data)
@@ -75,7 +84,11 @@ class PartTransfers:
                 if not self._store.up or time.monotonic() > give_up_at:
                     raise backend_lost("Redis is down, or too much is waiting for it")
                 await asyncio.sleep(POLL_SECONDS)
-        return transfer
+
+    def abandon(self, transfer: int, replica: str) -> None:
+        """Has the replica free the parts that it has, since no message will claim them."""
+        part = ForwardedPart(sender=self._store.replica, transfer=transfer, size=0, data=b"")
+        self._store.send(part, replica, _BACKLOG_FOR_ABANDONING)
 
     def take(self, message: ForwardMessage) -> bytearray:
         """Returns the text that has come ahead of the message. Raises Failure if some of it has not."""
@@ -90,6 +103,9 @@ class PartTransfers:
 
     def _on_part(self, part: ForwardedPart) -> None:
         key = (part.sender, part.transfer)
+        if not part.size:
+            self._arriving.discard(key)
+            return
         text, _ = self._arriving.get(key) or (bytearray(), 0)
         text += part.data
         self._arriving.put(key, (text, part.size), TRANSFER_SECONDS)
