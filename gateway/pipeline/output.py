@@ -77,6 +77,9 @@ class Output:
             channel.question_unanswerable(params)
         elif message["method"] == questions.WITHDRAWN:
             channel.question_withdrawn(params["key"])
+        elif self._request.control.task is None:
+            # The request has ended. A parked call must learn that at once, to keep this for its next round.
+            return False
         else:
             if self.notifications is None:
                 job = self._message_filter().notification

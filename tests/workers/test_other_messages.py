@@ -18,7 +18,7 @@ from gateway.workers.jobs import LARGE, MAX_PARSED_SIZE
 from gateway.workers.pool import workers
 from gateway.workers.unparsed import UNPARSED, size_of, whole, whole_error
 from tests.catalog.stand_ins import Backend
-from tests.support.calls import FORM, TASKS, YES
+from tests.support.calls import ASK, FORM, TASKS, YES, retry
 from tests.support.clients import EVERYTHING
 
 PADDING = "é" * 150_000
@@ -107,6 +107,17 @@ async def test_large_messages_cross_between_replicas_in_both_directions(start_cl
     await check_errors_logs_and_questions(other)
     assert (await other.call("echo", {"text": LEAK, "rows": ROWS})).value == {"text": REDACTED, "rows": ROWS}
     assert await cluster.replicas[1].metric("mcp_gateway_forwarded_total") >= 6
+
+
+async def test_a_parked_call_keeps_a_log_line_that_comes_behind_a_large_one(start, backend):
+    gateway = await start({"b": await backend("legacy")})
+    asker, other = await gateway.client(capabilities=EVERYTHING), await gateway.client()
+    await asker.set_log_level("info")
+    asked = await asker.rpc("tools/call", ASK)
+    # Only the parked call wants log lines, so they are taken for its own.
+    await other.call("emit", {"messages": [log(PADDING), log("kept")]})
+    resumed = await asker.rpc("tools/call", retry(ASK, asked))
+    assert [params["data"] for params in resumed.params("notifications/message")] == ["kept"]
 
 
 async def test_a_large_message_reaches_the_event_loop_only_as_an_outline():
