@@ -20,6 +20,8 @@ MAX_OTHER_VALUES = 50_000
 """The values of a request besides its tool's arguments and what is only passed on."""
 _READ_BY_THE_GATEWAY = {"name", "uri", "arguments", "_meta", "inputResponses", "ref", "argument", "context"}
 _READ_BY_THE_GATEWAY |= {"notifications", "capabilities", "clientInfo"}
+_SHORT_ARGUMENTS = 1024
+"""Those of up to this many bytes stay parsed, since the gateway's own tools read theirs on the event loop."""
 _RECOGNIZABLE = 256
 """So many bytes usually show where in a text a long string begins."""
 _decode_members = msgspec.json.Decoder(dict[str, Raw]).decode
@@ -136,7 +138,9 @@ def outline_request(request: Unparsed) -> Any:
 
 def _encode_bulk(method: object, params: Json) -> None:
     if method == "tools/call" and type(params.get("arguments")) is dict:
-        params["arguments"] = UnparsedArguments(encode(params["arguments"]))
+        text = encode(params["arguments"])
+        if len(text) > _SHORT_ARGUMENTS:
+            params["arguments"] = UnparsedArguments(text)
     meta = object_at(params, "_meta")
     passed_on = [(params, key) for key in params.keys() - _READ_BY_THE_GATEWAY]
     passed_on += [(meta, key) for key in meta if not key.startswith("io.modelcontextprotocol/")]

@@ -36,6 +36,8 @@ KEPT_OBJECT_MEMORY = 8 * 2**20
 _SOCKET_BUFFER = 2**20
 _SLICE = 2**19
 _NUMBER = struct.Struct("Q")
+_NEEDED_VARIABLES = ("PATH", "LD_LIBRARY_PATH", "LANG", "LC_ALL", "LC_CTYPE")
+"""Python may need these to start, and to spell file names as the gateway does. Others may be secrets."""
 _START = "import sys; sys.path[:] = sys.argv[1:]; from gateway.workers.process import main; main()"
 
 
@@ -75,8 +77,7 @@ class WorkerProcess:
         ours, theirs = socket.socketpair()
         with theirs:
             try:
-                # It needs none of the gateway's variables, many of which are secrets.
-                environment = {name: os.environ[name] for name in ("PATH", "LANG") if name in os.environ}
+                environment = {name: os.environ[name] for name in _NEEDED_VARIABLES if name in os.environ}
                 command = (sys.executable, "-I", "-c", _START, *sys.path)
                 # The event loop's own way to start a process forks, which takes long in a large process.
                 self._process = subprocess.Popen(command, stdin=theirs.fileno(), env=environment)

@@ -1,6 +1,7 @@
 """A large request is checked in a worker process, and means just what a small one does."""
 
 import asyncio
+import itertools
 import json
 
 import pytest
@@ -52,10 +53,10 @@ def call_with(params):
 
 def test_unchecked_arguments_cannot_be_sent_on():
     for message in (
-        split_tool_call(call_with({"arguments": {}})),
-        outline_request(Unparsed(call_with({"arguments": {}, "x": 1}))),
+        split_tool_call(call_with({"arguments": {"text": PADDING}})),
+        outline_request(Unparsed(call_with({"arguments": {"text": PADDING}, "x": 1}))),
     ):
-        assert message["params"]["arguments"].parse() == {}
+        assert message["params"]["arguments"].parse() == {"text": PADDING}
         with pytest.raises(TypeError):
             encode(message)
 
@@ -124,6 +125,26 @@ async def test_a_backend_gets_large_arguments_only_as_they_were_checked(start, b
     assert (await send('"deep": ' + "[" * 99 + "]" * 99)).status == 400
     assert (await send('"number": 1e999')).status == 400
     assert scripted.calls() == ["typed", "typed"]
+
+
+async def test_the_gateways_own_tools_can_read_their_arguments_in_a_large_batch(start, backend):
+    gateway = await start({"b": await backend()}, endpoints={"all": {"search": True}})
+    client = await gateway.client("legacy", version="2025-03-26")
+    client.urls = itertools.repeat(f"{gateway.url}/all")
+    await client.connect()
+    calls = {"find_tools": {"query": "echo"}, "call_tool": {"name": "echo", "arguments": {"text": PADDING}}}
+    batch = [client.message("tools/call", {"name": name, "arguments": each}) for name, each in calls.items()]
+    found, echoed = json.loads((await (await client.send(batch))).raw)
+    assert found["result"]["structuredContent"]["tools"][0]["name"] == "echo"
+    assert json.loads(echoed["result"]["content"][0]["text"]) == {"text": PADDING}
+
+
+async def test_a_worker_gets_the_variables_that_python_needs_and_no_others(start, backend):
+    needed = {"LD_LIBRARY_PATH": "/opt/python/lib", "LC_ALL": "C.UTF-8", "LC_CTYPE": "C.UTF-8"}
+    gateway = await start({"b": await backend()}, env=needed | {"API_TOKEN": "secret"})
+    await (await gateway.client()).call("echo", {"text": PADDING})
+    variables = workers_of(gateway)[0].environ()
+    assert {name: variables[name] for name in variables.keys() - {"PATH", "LANG"}} == needed
 
 
 async def test_an_approval_binds_large_arguments(start, backend):
