@@ -147,6 +147,39 @@ async def test_a_call_that_a_dying_server_has_begun_is_not_sent_again(server, st
         assert (await client.call(f"{quirk}_run")).text == "ok"
 
 
+@pytest.mark.parametrize("has_restarted", [True, False])
+async def test_a_call_after_the_stream_has_ended_runs_once(server, start, has_restarted):
+    """A server that has just started is slow to refuse, and may not have been reached by a new GET yet."""
+    client = await (await start({"answer_on_get": server.entry("answer_on_get")})).client()
+    assert (await client.call("answer_on_get_run")).text == "ok"
+    old_sessions, asked = set(server.sessions), []
+
+    class Slow(web.Response):
+        async def prepare(self, request):
+            await asyncio.sleep(1)
+            return await super().prepare(request)
+
+    def intercept(quirk, request, message):
+        if request.headers.get("Mcp-Session-Id") not in old_sessions:
+            return None
+        asked.append(message.get("method", request.method))
+        if request.method == "GET":
+            return web.Response(status=503)
+        if message.get("method") == "tools/call":
+            return Slow(status=404) if has_restarted else error(message, "It ran")
+        return web.Response(status=404) if has_restarted else web.json_response({"result": {}})
+
+    server.intercept = intercept
+    for stream in server.streams.values():
+        stream.put_nowait(b"")
+    await eventually(lambda: "GET" in asked)
+    for _ in range(2):
+        reply = await client.call("answer_on_get_run")
+        assert (reply.text == "ok") if has_restarted else (reply.error["message"] == "It ran")
+    assert next(method for method in asked if method != "GET") == "ping"
+    assert asked.count("tools/call") == (0 if has_restarted else 2)
+
+
 async def test_a_failure_says_why_and_what_to_do(server, start):
     async with Quirky() as other:
         strays = []

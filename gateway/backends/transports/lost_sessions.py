@@ -67,10 +67,26 @@ class SessionCheck:
         self._ping_tells_errors_apart = True
         self._ping_seconds = 0.0
         self._stream_ended_at = 0.0
+        self.is_in_doubt = False
+        """Whether the session's GET stream has ended, with no sign since then that the session lives."""
 
     def note_stream_ended(self) -> None:
         """Call it whenever the session's GET stream ends, as it does when its server stops."""
-        self._stream_ended_at = time.monotonic()
+        self._stream_ended_at, self.is_in_doubt = time.monotonic(), True
+
+    async def judge_before_sending(self) -> Verdict:
+        """Settles a doubt with a ping, as a server that has just started may refuse a call too slowly."""
+        return await self._checks.run(None, self._check_before_sending)
+
+    async def _check_before_sending(self) -> Verdict:
+        with suppress(Failure, TimeoutError):
+            async with asyncio.timeout(CHECK_SECONDS):
+                pinged = await self._ping(self._session, self._cookies)
+            is_about_session = _ABOUT_SESSION.search(pinged.error or "")
+            if pinged.status == 404 or (pinged.status == 400 and is_about_session):
+                return "turned_away"
+        self.is_in_doubt = False
+        return "alive"
 
     async def judge_tool_call(self, answer: Answer, sent_at: float) -> Verdict:
         """As `judge`, for the one kind of request that it may be harmful to repeat."""

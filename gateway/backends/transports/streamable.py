@@ -13,7 +13,7 @@ from gateway.backends.transports.http import GET, POST, HttpTransport
 from gateway.backends.transports.http_client import Response, is_stream
 from gateway.backends.transports.http_failures import advice_to_wait, failure_for
 from gateway.backends.transports.interface import NotSent, Receiver, backend_lost, bad_reply, cancellation
-from gateway.backends.transports.lost_sessions import SESSION, Answer, SessionCheck, error_message
+from gateway.backends.transports.lost_sessions import SESSION, Answer, SessionCheck, Verdict, error_message
 from gateway.backends.transports.replies import as_integer, id_of_unreadable
 from gateway.base.backoff import back_off
 from gateway.base.tasks import spawn, supervise
@@ -46,6 +46,8 @@ class StreamableHttp(HttpTransport):
     ) -> None:
         parser, is_legacy = None, "Mcp-Method" not in headers
         replies = self._reply_reader(request_id)
+        if self._session_check and self._session_check.is_in_doubt:
+            self._give_up_if_lost(await self._session_check.judge_before_sending())
         sent_at = time.monotonic()
         response = await self._send("POST", POST | headers, body, cookies)
         try:
@@ -105,16 +107,19 @@ class StreamableHttp(HttpTransport):
             verdict = await self._session_check.judge(answer)
         else:
             verdict = await self._session_check.judge_tool_call(answer, sent_at)
+        self._give_up_if_lost(verdict)
+        if verdict == "lost" and 400 <= answer.status < 500:
+            raise backend_lost(f"HTTP {answer.status}: the server has lost the session, perhaps mid-call")
+
+    def _give_up_if_lost(self, verdict: Verdict) -> None:
         if verdict != "alive":
             self._receiver.outdated()
         if verdict == "turned_away":
             detail = (
-                f"HTTP {answer.status}: the server has forgotten the session. If it runs as several "
-                "processes, its load balancer must keep each session on one"
+                "the server has forgotten the session. If it runs as several processes, its load balancer "
+                "must keep each session on one"
             )
             raise NotSent("backend_down", "The backend has lost its session. Try again.", detail=detail)
-        if verdict == "lost" and 400 <= answer.status < 500:
-            raise backend_lost(f"HTTP {answer.status}: the server has lost the session, perhaps mid-call")
 
     async def _check_error(self, message: Json, request_id: int, sent_at: float) -> None:
         text = error_message(message)
@@ -239,6 +244,8 @@ class StreamableHttp(HttpTransport):
 
     async def _read_session_stream(self, response: Response, parser: EventParser) -> None:
         replies = self._reply_reader()
+        if self._session_check:
+            self._session_check.is_in_doubt = False
         try:
             async for event in self._client.events(response, parser, replies):
                 if event.is_cut:
