@@ -25,8 +25,11 @@ class Approver(msgspec.Struct, frozen=True):
     name: str
 
 
-class Record(msgspec.Struct):
-    """The fields of one audit line, in the order in which they are written."""
+class Record(msgspec.Struct, gc=False):
+    """The fields of one audit line, in the order in which they are written.
+
+    It holds only JSON values, so it is in no cycle. Without the garbage collector, a field is quicker to set.
+    """
 
     time: datetime
     address: str

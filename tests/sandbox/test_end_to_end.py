@@ -97,6 +97,8 @@ async def test_a_call_that_the_sandbox_fails_says_so(start, tmp_path):
         f'The operator can add "{database.parent}" to `sandbox.write`.]',
     ]
     assert f'add "{document}" to `sandbox.read`' in (await texts("own", f"open('{document}')"))[1]
+    long_failure = f"(_ for _ in ()).throw(OSError(13, 'x' * 2000 + ' Permission denied', '{document}'))"
+    assert f'add "{document}" to `sandbox.read`' in (await texts("own", long_failure))[1]
     assert await texts("own", "1 / 0") == ["division by zero"]
     # In a shared instance, the path could have been another user's.
     notice = (await texts("shared", write))[1]

@@ -4,7 +4,6 @@ Otherwise they would see only the child's own words, such as "attempt to write a
 """
 
 import json
-import re
 from typing import Any
 
 from gateway.backends.transports.large_replies import ReplyReader
@@ -13,8 +12,9 @@ from gateway.sandbox.reporting import MAX_SEARCHED, DenialReporter
 from gateway.workers.in_flight import Reservation
 from gateway.workers.jobs import Payload
 
-# Some servers return a failure as an ordinary result.
-_READS_AS_FAILURE = re.compile(r".{0,80}(error|failed|denied)", re.IGNORECASE)
+_START_OF_TEXT = 86
+_LONG_REPLY = 1024
+"""From this size on, it is quicker to see that a reply is no failure than to search it."""
 _WITHOUT_DETAILS = (
     "[Notice from the gateway: this server's sandbox refused something while the call ran. "
     "The gateway's log says what.]"
@@ -32,7 +32,7 @@ class ExplainingReplyReader(ReplyReader):
     def decode(self, data: Payload) -> Any:
         message = super().decode(data)
         denials = self.denials
-        if denials and (denials.recent or (len(data) < MAX_SEARCHED and b"ermission denied" in data)):
+        if denials and (denials.recent or _may_name_a_denied_path(message, data)):
             explain(message, denials, self.is_shared)
         return message
 
@@ -41,6 +41,14 @@ class ExplainingReplyReader(ReplyReader):
         if self.denials and self.denials.recent:
             explain(message, self.denials, self.is_shared)
         return message
+
+
+def _may_name_a_denied_path(message: Any, data: Payload) -> bool:
+    if len(data) >= _LONG_REPLY:
+        result = message.get("result") if type(message) is dict else None
+        if len(data) >= MAX_SEARCHED or (type(result) is dict and _text_of_failure(result) is None):
+            return False
+    return b"ermission denied" in data
 
 
 def explain(message: Any, denials: DenialReporter, is_shared: bool) -> None:
@@ -52,17 +60,21 @@ def explain(message: Any, denials: DenialReporter, is_shared: bool) -> None:
     if type(error) is dict and type(error.get("message")) is str:
         for notice in _notices(error["message"], denials, is_shared):
             error["message"] += f" {notice}"
-    elif type(content) is list and (text := _text_of_failure(result, content)) is not None:
+    elif type(content) is list and (text := _text_of_failure(result)) is not None:
         content += [{"type": "text", "text": notice} for notice in _notices(text, denials, is_shared)]
     else:
         denials.recent.clear()
 
 
-def _text_of_failure(result: Any, content: list[Any]) -> str | None:
-    text = content[0].get("text") if content and type(content[0]) is dict else None
+def _text_of_failure(result: Any) -> str | None:
+    content = result.get("content")
+    text = content[0].get("text") if type(content) is list and content and type(content[0]) is dict else None
     if type(text) is not str:
         text = ""
-    return text if result.get("isError") is True or _READS_AS_FAILURE.match(text) else None
+    # Some servers return a failure as an ordinary result.
+    start = text[:_START_OF_TEXT].partition("\n")[0].lower()
+    reads_as_failure = "error" in start or "failed" in start or "denied" in start
+    return text if reads_as_failure or result.get("isError") is True else None
 
 
 def _notices(error_text: str, denials: DenialReporter, is_shared: bool) -> list[str]:
