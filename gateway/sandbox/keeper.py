@@ -92,9 +92,9 @@ async def start_keeper(
     return await asyncio.get_running_loop().run_in_executor(_spawner, start)
 
 
-async def send_plan(channel: socket.socket, plan: Plan, mailbox: int) -> StartReport:
+async def send_plan(channel: socket.socket, plan: Plan, keeper: int, mailbox: int) -> StartReport:
     """Sends the plan to `confine.py`. Returns its answer, which is complete once the command runs."""
-    await asyncio.get_running_loop().sock_sendall(channel, _encode_plan(plan, mailbox))
+    await asyncio.get_running_loop().sock_sendall(channel, _encode_plan(plan, keeper, mailbox))
     channel.shutdown(socket.SHUT_WR)
     answer, listener = b"", None
     while True:
@@ -120,7 +120,7 @@ async def _readable(channel: socket.socket) -> None:
         loop.remove_reader(channel.fileno())
 
 
-def _encode_plan(plan: Plan, mailbox: int) -> bytes:
+def _encode_plan(plan: Plan, keeper: int, mailbox: int) -> bytes:
     """Arguments and environment are sent over a socket, since anyone can read a command line."""
     landlock = seccomp = None
     if plan.confinement:
@@ -129,6 +129,7 @@ def _encode_plan(plan: Plan, mailbox: int) -> bytes:
         code = call_filter(
             version,
             plan.confinement.udp_descriptors,
+            parent=keeper,
             folder_opens=bool(files.listable),
             all_opens=files.hides_processes,
             shares_memory=files.may_write(SHARED_MEMORY),

@@ -93,7 +93,7 @@ class Child:
                 our_ends.enter_context(to_mailbox)
                 mailbox_number = child_ends.enter_context(mailbox).fileno()
                 self._keeper = await start_keeper(self._plan, far_end, reports, mailbox_number)
-            report = await send_plan(channel, self._plan, mailbox_number)
+            report = await send_plan(channel, self._plan, self._keeper.pid, mailbox_number)
             if report.listener is not None:
                 with suppress(OSError):  # The keeper has gone, or too many descriptors are in transit.
                     leave_for_standby(to_mailbox, report.listener)

@@ -93,13 +93,15 @@ def udp_descriptors() -> list[range]:
 
 
 def call_filter(
-    landlock: int, udp: list[range], *, folder_opens: bool, all_opens: bool, shares_memory: bool
+    landlock: int, udp: list[range], *, parent: int, folder_opens: bool, all_opens: bool, shares_memory: bool
 ) -> bytes:
-    """Returns the program for a kernel with this version of Landlock.
+    """Returns the program for a kernel with this version of Landlock, and a child of the process `parent`.
 
     Opening a file for writing is always held. `folder_opens` and `all_opens` say which other opens are.
     """
     rules = _network_rules(landlock) | _file_rules(landlock, folder_opens, all_opens) | _process_rules()
+    # Servers send their parent signal 0 to see whether it lives, and many exit on any error.
+    rules["kill"] = _argument(0) + _when(parent, _argument(1) + _when(0, _SUCCEED_WITHOUT_EFFECT))
     if not shares_memory:
         rules |= dict.fromkeys(IPC_CALLS, _ASK_SUPERVISOR)
     if landlock < confine.SCOPES_VERSION:

@@ -87,7 +87,7 @@ async def test_a_child_cannot_reach_the_gateways_process_or_another_instance(hos
         for entry in ("environ", "mem", "maps", "fd/0", "cwd/x", f"task/{pid}/environ"):
             assert await bob.read(f"/proc/{pid}/{entry}") == DENIED, entry
         assert await bob.attempt(f"__import__('resource').prlimit({pid}, 7)") == DENIED
-        assert await bob.attempt(f"os.kill({pid}, 0)") == "EPERM"
+        assert await bob.attempt(f"os.kill({pid}, signal.SIGCONT)") == "EPERM"
     assert "TOKEN=bob" in await bob.read("/proc/self/environ")
     for folder in await alice.attempt("[os.environ['HOME'], os.environ['TMPDIR'], sys.argv[1]]"):
         assert await alice.write(f"{folder}/mine") == "written"

@@ -26,7 +26,7 @@ async def test_a_child_steers_and_signals_only_its_own_processes(host, any_kerne
         f"os.sched_setscheduler({other}, os.SCHED_IDLE, os.sched_param(0))",
         f"os.kill({other}, signal.SIGTERM)",
         f"os.kill({os.getpid()}, 0)",
-        "os.kill(os.getppid(), 0)",
+        "os.kill(os.getppid(), signal.SIGCONT)",
     ):
         assert await bob.attempt(code) == "EPERM", code
     assert await bob.attempt(f"os.killpg({other}, signal.SIGTERM)") in ("EPERM", "ESRCH")
@@ -52,6 +52,11 @@ async def test_a_child_steers_and_signals_only_its_own_processes(host, any_kerne
     """)
     assert own == [19, -signal.SIGTERM, -signal.SIGKILL]
     assert await bob.attempt("os.nice(19)") == 19
+
+
+async def test_a_server_that_watches_its_parent_finds_it_alive(host, any_kernel):
+    child = await host.start(probe())
+    assert await child.attempt("os.kill(os.getppid(), 0) or 'alive'") == "alive"
 
 
 async def test_system_v_memory_is_only_for_a_child_that_may_write_dev_shm(host):
