@@ -12,6 +12,9 @@ ASKING_METHODS = frozenset({"tools/call", "prompts/get", "resources/read"})
 MAX_QUESTIONS = 64
 """How many questions one call may have open at once."""
 
+TOOL_USE_FIELDS = ("tools", "toolChoice")
+"""A sampling question that has either needs a client that can use tools."""
+
 ASKED_BY = "gateway/backend"
 """The key in a question's `_meta` that names the backend."""
 
@@ -52,7 +55,7 @@ def lacking(question: Json, capabilities: Json) -> Json | None:
         # An empty declaration is older than the two modes, and means forms.
         if feature == "form" and (not isinstance(declared, dict) or "url" not in declared):
             feature = None
-    elif kind == "sampling" and ("tools" in params or "toolChoice" in params):
+    elif kind == "sampling" and any(key in params for key in TOOL_USE_FIELDS):
         feature = "tools"
     if isinstance(declared, dict) and (feature is None or feature in declared):
         return None

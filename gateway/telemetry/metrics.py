@@ -33,10 +33,6 @@ INSTANCE_ENDS = Counter(
     "mcp_gateway_instance_ends_total", "Instances of a backend that ended, by cause", ["backend", "cause"]
 )
 LOG_LINES_DROPPED = Counter("mcp_gateway_log_lines_dropped_total", "Log lines that could not be written")
-NOTIFICATIONS_DROPPED = Counter(
-    "mcp_gateway_notifications_dropped_total",
-    "Notifications that were dropped because the client read too slowly",
-)
 PARKED_CALLS = Gauge(
     "mcp_gateway_parked_calls",
     "Calls that a backend of MCP's 2025 revisions holds open while it waits for the user's answer",

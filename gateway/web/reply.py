@@ -11,9 +11,9 @@ from gateway.protocol import sse
 from gateway.protocol.errors import Refusal, RpcError
 from gateway.protocol.large_json import HoldsLargeJson, encode_if_small, encode_in_pieces
 from gateway.protocol.messages import Json, RequestId, error_response
-from gateway.telemetry.metrics import NOTIFICATIONS_DROPPED
 from gateway.web.connection import HttpConnection
 from gateway.web.gradual import GradualWriter, write_body
+from gateway.workers.in_order import NOTIFICATIONS_DROPPED
 
 Headers: TypeAlias = list[tuple[bytes, bytes]]
 

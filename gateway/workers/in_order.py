@@ -3,7 +3,8 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+
+from prometheus_client import Counter
 
 from gateway.base.tasks import spawn
 from gateway.protocol.budget import OverBudget
@@ -16,6 +17,11 @@ from gateway.workers.turns import Caller
 
 MAX_WAITING = 128
 """Notifications that wait behind a slow one. Further ones are dropped."""
+
+NOTIFICATIONS_DROPPED = Counter(
+    "mcp_gateway_notifications_dropped_total",
+    "Notifications that were dropped because the client read too slowly, or the workers could not keep up",
+)
 
 
 class InOrder:
@@ -48,6 +54,7 @@ class InOrder:
             else:
                 return done is None or self._deliver(done)
         if len(self._waiting) >= MAX_WAITING:
+            NOTIFICATIONS_DROPPED.inc()
             return False
         self._waiting.append(message)
         self._working = self._working or spawn(self._work())
@@ -61,12 +68,14 @@ class InOrder:
     async def _work(self) -> None:
         try:
             while self._waiting:
-                with suppress(RpcError):  # Then this one is dropped.
+                try:
                     done = await workers.run_if_slow(self._caller, self._job, self._waiting.popleft())
                     if done and self._deliver_late:
                         await self._deliver_late(done)
                     elif done:
                         self._deliver(done)
+                except RpcError:
+                    NOTIFICATIONS_DROPPED.inc()
                 await give_way(self._caller)
         finally:
             self._working = None

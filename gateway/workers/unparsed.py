@@ -14,6 +14,7 @@ from gateway.protocol.budget import budget
 from gateway.protocol.errors import RpcError
 from gateway.protocol.large_json import Piece
 from gateway.protocol.messages import Json, decode, encode, object_at
+from gateway.protocol.questions import TOOL_USE_FIELDS
 from gateway.workers.in_flight import Reservation
 from gateway.workers.jobs import LARGE
 
@@ -55,6 +56,11 @@ class Unparsed:
 
 def outline_of(value: Json) -> Json:
     return short_fields(value, _ROUTING_FIELDS) | {UNPARSED: Unparsed(encode(value))}
+
+
+def outline_of_params(params: Json) -> Json:
+    """A question's outline also shows whether it offers tools, since that decides who can answer it."""
+    return outline_of(params) | {key: None for key in TOOL_USE_FIELDS if key in params}
 
 
 def outlined_again(given: Json, changed: Json) -> Json:

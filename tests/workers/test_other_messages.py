@@ -6,6 +6,7 @@ import re
 from unittest import mock
 
 import pytest
+from prometheus_client import REGISTRY
 
 from gateway.backends.transports.large_replies import ReplyReader
 from gateway.protocol.budget import OverBudget, budget
@@ -14,11 +15,12 @@ from gateway.protocol.messages import encode, notification, request, response
 from gateway.protocol.sse import EventParser
 from gateway.workers import loop_share, pacing
 from gateway.workers.in_flight import BytesInFlight, Owner
+from gateway.workers.in_order import MAX_WAITING, InOrder
 from gateway.workers.jobs import LARGE, MAX_PARSED_SIZE
 from gateway.workers.pool import workers
 from gateway.workers.unparsed import UNPARSED, size_of, whole, whole_error
 from tests.catalog.stand_ins import Backend
-from tests.support.calls import ASK, FORM, TASKS, YES, retry
+from tests.support.calls import ASK, FORM, SAMPLE, TASKS, YES, retry
 from tests.support.clients import EVERYTHING
 
 PADDING = "é" * 150_000
@@ -56,6 +58,18 @@ async def check_errors_logs_and_questions(client):
         "[b] Name?",
         f"[b] {REDACTED}{PADDING}",
     ]
+
+
+async def check_a_large_required_url(client):
+    page = {"mode": "url", "message": LEAK + PADDING, "url": "https://example.com/a", "elicitationId": "e1"}
+    error = {"code": -32042, "message": "Connect", "data": {"elicitations": [page]}}
+    answer = await client.rpc("tools/call", {"name": "fail", "arguments": {"error": error}})
+    if answer.messages[-1].get("error"):
+        assert (answer.error["code"], answer.error["message"]) == (-32042, "Connect")
+        (shown,) = answer.error["data"]["elicitations"]
+    else:
+        (shown,) = (question["params"] for question in answer.result["inputRequests"].values())
+    assert (shown["url"], shown["message"]) == (page["url"], f"[b] {REDACTED}{PADDING}")
 
 
 async def test_errors_logs_questions_tasks_and_lists_of_a_modern_backend(start, backend):
@@ -104,9 +118,47 @@ async def test_large_messages_cross_between_replicas_in_both_directions(start_cl
     )
     owner, other = [await replica.client(capabilities=EVERYTHING) for replica in cluster.replicas]
     await owner.call("echo")
+    await check_a_large_required_url(other)
     await check_errors_logs_and_questions(other)
     assert (await other.call("echo", {"text": LEAK, "rows": ROWS})).value == {"text": REDACTED, "rows": ROWS}
     assert await cluster.replicas[1].metric("mcp_gateway_forwarded_total") >= 6
+
+
+async def test_a_large_error_of_a_legacy_backend_can_require_a_url(start, backend):
+    gateway = await start({"b": await backend("legacy", env={"API_TOKEN": SECRET})}, {"b": POLICY})
+    for era in ("legacy", "modern"):
+        await check_a_large_required_url(await gateway.client(era, capabilities=EVERYTHING))
+
+
+async def test_a_large_question_with_tools_is_declined_for_a_client_that_cannot_use_them(start, backend):
+    gateway = await start({"b": await backend("legacy")})
+    question = SAMPLE | {"params": SAMPLE["params"] | {"systemPrompt": PADDING, "tools": []}}
+    unable = await gateway.client(capabilities={"sampling": {}})
+    [[declined]] = (await unable.call("ask", {"rounds": [[question]]})).value
+    assert declined["code"] == -32601
+
+    able = await gateway.client(capabilities=EVERYTHING)
+    asked = await able.rpc("tools/call", {"name": "ask", "arguments": {"rounds": [[question]]}})
+    (shown,) = (each["params"] for each in asked.result["inputRequests"].values())
+    assert (shown["tools"], shown["systemPrompt"]) == ([], PADDING)
+    assert "toolChoice" not in shown
+
+
+async def test_notifications_that_find_no_room_to_wait_are_counted():
+    def dropped():
+        return REGISTRY.get_sample_value("mcp_gateway_notifications_dropped_total")
+
+    delivered, before = [], dropped()
+    notifications = InOrder(ALICE, dict, delivered.append)
+    lines = [log(str(number)) for number in range(MAX_WAITING + 3)]
+    for line in lines:
+        notifications.notify(line, must_wait=True)
+    try:
+        await notifications.flush()
+    finally:
+        await workers.close()
+    assert delivered == lines[:MAX_WAITING]
+    assert dropped() == before + 3
 
 
 async def test_a_parked_call_keeps_a_log_line_that_comes_behind_a_large_one(start, backend):

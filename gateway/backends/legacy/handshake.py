@@ -22,6 +22,8 @@ from gateway.protocol.apps import APPS_CAPABILITY
 from gateway.protocol.errors import Failure, Refusal, RpcError
 from gateway.protocol.identity import IDENTITY
 from gateway.protocol.messages import LEGACY, LOG_LEVELS, Json, notification, object_at, without
+from gateway.workers.pool import workers
+from gateway.workers.unparsed import outline_of, unparsed_in, whole_error
 
 VERSIONS = (*LEGACY, "2024-11-05", "2024-10-07")
 _OFFERS: dict[str, Json] = {"elicitation": {"form": {}, "url": {}}, "sampling": {"tools": {}}, "roots": {}}
@@ -52,6 +54,21 @@ async def initialize(connection: RpcConnection, call: Call, relay: Set[str]) -> 
             raise backend_down(f"it speaks the revision {version!r}, and the gateway {', '.join(VERSIONS)}")
         raise backend_down("its answer to `initialize` names no revision of the protocol")
     return server_info
+
+
+def _pages_of(error: RpcError) -> list[Json]:
+    """Returns the parameters of each URL elicitation that an error asks for."""
+    pages = error.data.get("elicitations") if isinstance(error.data, dict) else None
+    if not isinstance(pages, list) or not pages or not all(isinstance(page, dict) for page in pages):
+        raise bad_reply("a malformed URL elicitation")
+    if len(pages) > questions.MAX_QUESTIONS:
+        raise bad_reply(f"more than {questions.MAX_QUESTIONS} URL elicitations in one error")
+    return pages
+
+
+def _outlined_pages_of(large_error: RpcError) -> list[Json]:
+    """A worker's job."""
+    return [outline_of(page) for page in _pages_of(whole_error(large_error))]
 
 
 class HandshakeAdapter(Adapter):
@@ -166,17 +183,20 @@ class HandshakeAdapter(Adapter):
         if isinstance(outcome, dict):
             outcome["resultType"] = "complete"
             return questions.without_internal_keys(outcome)
-        return self._translate_error(outcome, interactive.call)
+        return await self._translate_error(outcome, interactive.call)
 
     def _input_required(self, call: Call, input_requests: Json, state: str) -> Json:
         self._router.expect_completions(input_requests, call.session)
         return {"resultType": "input_required", "inputRequests": input_requests, "requestState": state}
 
-    def _translate_error(self, error: RpcError, call: Call) -> Json:
+    async def _translate_error(self, error: RpcError, call: Call) -> Json:
         if error.code == errors.URL_ELICITATION_REQUIRED:
-            pages = error.data.get("elicitations") if isinstance(error.data, dict) else None
-            if not pages or not isinstance(pages, list) or call.method not in questions.ASKING_METHODS:
-                raise bad_reply("a malformed or misplaced URL elicitation")
+            if call.method not in questions.ASKING_METHODS:
+                raise bad_reply("a misplaced URL elicitation")
+            if unparsed_in(error.data):
+                pages = await workers.run_if_slow(call.caller, _outlined_pages_of, error)
+            else:
+                pages = _pages_of(error)
             input_requests = {
                 f"page_{n}": {"method": "elicitation/create", "params": page} for n, page in enumerate(pages)
             }

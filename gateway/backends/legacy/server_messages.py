@@ -16,7 +16,7 @@ from gateway.base.cache import Cache
 from gateway.protocol import errors, messages, questions
 from gateway.protocol.messages import Json, notification, object_at
 from gateway.workers.jobs import LARGE
-from gateway.workers.unparsed import outline_of, size_of, unparsed_in
+from gateway.workers.unparsed import outline_of_params, size_of, unparsed_in
 
 RECENT_SECONDS = 1
 MAX_NEVER_ASKING = 1024
@@ -152,7 +152,7 @@ class ServerMessageRouter:
             chosen.guessed = True
             chosen.on_ended_while_parked = self._pass_on_guessed_questions
         if size > LARGE and not unparsed_in(params := object_at(message, "params")):
-            message = message | {"params": outline_of(params)}  # Together they are a large message.
+            message = message | {"params": outline_of_params(params)}  # Together they are a large message.
         chosen.add(message)
 
     def on_notification(self, method: str, params: Json, during: PendingRequest | None) -> None:

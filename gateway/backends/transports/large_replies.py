@@ -25,6 +25,7 @@ from gateway.workers.unparsed import (
     Unparsed,
     outline_of,
     outline_of_error,
+    outline_of_params,
     unparsed_in,
     whole,
 )
@@ -156,6 +157,8 @@ def _outline_of_message(message: Any) -> Json:
             raise bad_reply(f"a message with a malformed `{key}`")
         elif key == "error":
             outline[key] = outline_of_error(value)
+        elif key == "params":
+            outline[key] = outline_of_params(without_internal_keys(value))
         else:
             outline[key] = outline_of(without_internal_keys(value))
     return outline
