@@ -65,6 +65,14 @@ def test_containers_are_read_only_with_no_capabilities_and_only_their_own_secret
     }
 
 
+def test_every_service_logs_with_a_driver_that_podman_has_too(services):
+    assert {service["logging"]["driver"] for service in services.values()} == {"json-file"}
+
+
+def test_grafana_does_not_update_its_plugins_on_a_read_only_root(services):
+    assert services["grafana"]["environment"]["GF_PLUGINS_PREINSTALL_AUTO_UPDATE"] == "false"
+
+
 @pytest.mark.parametrize(
     ("origin", "address", "message"),
     [

@@ -105,6 +105,11 @@ def test_the_chart_with_every_option(tmp_path):
     assert settings.server.trusted_proxies == ("10.0.0.0/8",)
     assert list(settings.backends) == ["crm"]
     assert list(settings.tenants["acme"].groups) == ["zebras", "ants"]  # Their order decides limits.
+    pod = objects["Deployment", "acme-gateway"]["spec"]["template"]["spec"]
+    (first,), user = pod["initContainers"], pod["securityContext"]
+    (data,) = first["volumeMounts"]
+    assert data in pod["containers"][0]["volumeMounts"]
+    assert first["command"] == ["chown", f"{user['runAsUser']}:{user['fsGroup']}", data["mountPath"]]
 
 
 def test_the_chart_with_nothing_optional(tmp_path):

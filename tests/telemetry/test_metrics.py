@@ -3,6 +3,9 @@ import subprocess
 
 import msgspec
 
+from gateway.config.reader import keys_of
+from gateway.config.settings import Limits
+from gateway.telemetry import reasons
 from gateway.telemetry.record import Record
 from gateway.telemetry.request_metrics import MAX_SERIES
 from tests.support.gateway import ROOT
@@ -73,3 +76,10 @@ def test_the_manual_names_every_metric_and_audit_field():
     listed = re.findall(r"^\| `(\w+)` \| (?:counter|gauge|histogram) ", manual, re.MULTILINE)
     assert {name.removesuffix("_total") for name in listed} == metrics
     assert [field.name for field in msgspec.structs.fields(Record) if f"`{field.name}`" not in manual] == []
+
+
+def test_the_manual_names_every_outcome():
+    manual = (ROOT / "docs" / "audit.md").read_text()
+    # The page covers a limit's key and OAuth's errors with an example. The last is written only by 0.1.0.
+    covered = {*keys_of(Limits), "invalid_client", "large_request_share"}
+    assert [outcome for outcome in reasons._WORDS.keys() - covered if f"`{outcome}`" not in manual] == []
