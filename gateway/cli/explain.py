@@ -25,7 +25,7 @@ from gateway.config.settings import Settings
 from gateway.config.stand_ins import KEYS_FOR_TOKENS, StandIns
 from gateway.ops.explain_call import Explainer
 from gateway.ops.explain_caller import explain_caller, explain_token
-from gateway.ops.inventory import Inventory, InventoryFailure
+from gateway.ops.inventory import Inventory, InventoryFailure, default_tenant
 from gateway.ops.loading import load_policies_without_secrets, load_settings_without_secrets
 from gateway.ops.switch_list import read_disabled
 from gateway.ops.users import last_known_caller
@@ -48,7 +48,7 @@ def _json_object(text: str) -> Json:
     metavar="TOKEN",
     help="A token to validate and use as the caller. With -, it is read from standard input.",
 )
-@click.option("--tenant", metavar="NAME", help="The caller's tenant, in place of a token.")
+@click.option("--tenant", metavar="NAME", help="The caller's tenant. The default is the config's first.")
 @click.option("--user", metavar="ID|NAME", help="The caller, by id or by name.")
 @click.option("--client", metavar="ID", help="The caller's OAuth client.")
 @click.option(
@@ -118,13 +118,18 @@ def command(
         if caller is None:
             raise SystemExit(1)
     else:
-        given = {"tenant": tenant, "user": user, "client": client}
+        given = {"tenant": tenant or default_tenant(settings), "user": user, "client": client}
         named = {key: value for key, value in given.items() if value}
         caller = DescribedCaller(**named, scopes=frozenset(scopes), groups=frozenset(groups)).principal()  # type: ignore[arg-type]
         caller = msgspec.structs.replace(caller, claims=pack_claims(claims), endpoint=endpoint)
         caller = with_implied_scopes(caller, settings.issuers)
         if user and (person := asyncio.run(look_up(settings, tenant, user))):
             caller = _as_last_seen(caller, person)
+        elif user and not (groups or scopes or claims):
+            print_line(
+                f"No user with the id or name {user!r} is on record, so no groups are assumed. "
+                "Check the spelling, or give --group."
+            )
         if not asyncio.run(_check_caller(caller, settings, check_tenant=tenant is not None)):
             raise SystemExit(1)
     if not targets:

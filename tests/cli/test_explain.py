@@ -60,3 +60,14 @@ def test_inherited_keys_and_every_digit_are_shown(tmp_path):
     assert "b.yaml:2: it refines '*', and takes over groups, arguments" in explain(config, *asked)
     output = explain(config, *asked, "--group", "hr", "--arguments", '{"n": 99999999999999.99}')
     assert 'gets: {"n":99999999999999.99,"org":"x"}' in output
+
+
+def test_a_caller_with_no_tenant_is_of_the_configs_first(tmp_path):
+    policy = "{defaults: {tenants: [acme]}, tools: {a: {groups: [sales]}}}"
+    config = write(tmp_path, policy, backend=LOCAL, config={"issuers": TWO_ISSUERS})
+    asked = ("--offline", "--tool", "a", "--user", "ann")
+    described = explain(config, *asked, "--group", "sales")
+    assert "Caller: tenant acme" in described
+    assert "Allowed" in described
+    assert "on record" not in described
+    assert "No user with the id or name 'ann' is on record" in explain(config, *asked)
