@@ -14,7 +14,7 @@ from gateway.cli.running import ask_or_read, connect, gateway_options, print_war
 from gateway.config.units import Address, Duration
 from gateway.ops.api.operations import AUDIT, FOLLOW
 from gateway.ops.reports import SETTLE_SECONDS, AuditPage, AuditRequest
-from gateway.telemetry.record import Record
+from gateway.telemetry.record import OPERATOR_PREFIX, Record
 
 DEFAULT_LIMIT = 100
 DEFAULT_JSON_LIMIT = 1000
@@ -106,10 +106,11 @@ def _print(page: AuditPage, as_json: bool, has_header: bool) -> None:
 
 def _cells(line: Record) -> tuple[str, ...]:
     why = line.detail
-    if line.decision == "deny" and line.rule and line.rule not in why:
-        why += f" ({line.rule})"
+    if line.decision == "deny" and line.rule not in ("", line.outcome) and line.rule not in why:
+        why = f"{why.removesuffix('.')} ({line.rule})"
     if isinstance(line.groups, list):
-        why += f" Their groups: [{', '.join(line.groups)}]"
-    user = line.name if line.name and line.token_id else line.user
+        why = f"{why.removesuffix('.')}. Their groups: [{', '.join(line.groups)}]".removeprefix(". ")
+    is_operator = line.user.startswith(OPERATOR_PREFIX) and not line.token_id
+    user = line.user if is_operator else line.name or line.user
     request = line.tool if line.method == "tools/call" else f"{line.method} {line.tool}".strip()
     return f"{line.time:%Y-%m-%d %H:%M:%S}", line.tenant, user, request, line.decision, line.outcome, why

@@ -66,6 +66,9 @@ async def test_an_operator_finds_out_who_did_what_and_why_they_were_refused(star
         assert printed.isascii()
         assert "\x1b" not in printed
         assert "api/" not in printed
+    table = (await run(gateway, "audit", "--denied")).stdout
+    assert "needs one of the groups [staff]" in table
+    assert table.count(". Their groups: [") == table.count("Their groups") == 3
 
     activity = await ask(gateway, operations.ACTIVITY, ActivityRequest(seconds=7200, step=3600))
     assert sum(each.calls for each in activity.intervals) == activity.total.calls == 5
