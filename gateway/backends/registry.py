@@ -11,6 +11,7 @@ from gateway.base.tasks import spawn
 from gateway.cluster.events import AccountReplaced, RevocationsChanged
 from gateway.cluster.messages import SessionEnded
 from gateway.config.settings import Settings
+from gateway.sandbox.denials import DENIALS
 
 RETIREMENT_SECONDS = 3600
 """The most that a replaced backend is kept for the calls that it is serving."""
@@ -50,6 +51,7 @@ class BackendRegistry:
             if name in backends:
                 backends[name].secrets.inherit(self.backends[name].secrets)
             self._retire(self.backends[name].pool)
+            DENIALS.forget(name)
         self.backends = backends
         self._link_predecessors()
         if self._leases:

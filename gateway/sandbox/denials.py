@@ -99,6 +99,10 @@ class DenialLog:
                 "backend %s: the sandbox has refused so much that no more is reported for now", backend
             )
 
+    def forget(self, backend: str) -> None:
+        """For a backend whose settings have changed: they may allow it now, and the advice quotes the old."""
+        self._by_backend.pop(backend, None)
+
     def all(self) -> list[DenialRecord]:
         return [record for records in self._by_backend.values() for record in records.values()]
 

@@ -17,7 +17,10 @@ from gateway.console.operator.contents import ACTIONS, PAGES
 from gateway.ops.console_links import ConsoleLinks, LinkRequest
 from gateway.ops.operator import Operator, OutOfReach
 from tests.console.browsing import Browser, csrf_of, link_in, new_link, text_of
+from tests.ops.helpers import history, run
+from tests.sandbox.hosting import probe, put
 from tests.sign_in.app import URL, Network
+from tests.support.waiting import eventually
 
 MARKUP = "<script>alert(1)</script>\"'><img src=x>"
 REVERSED = "safe\u202etxt.exe"
@@ -194,6 +197,8 @@ async def test_an_operator_who_signs_in_is_confined_to_their_tenant(provider, st
     employee, refused = await signed_in("alice")  # Her group has that name in another tenant.
     assert "not an operator" in refused.text
     await gateway.audited(user="alice", outcome="not_operator")
+    await eventually(lambda: history(gateway, "--outcome", "not_operator"))
+    assert "alice@acme.example" in (await run(gateway, "audit", "--outcome", "not_operator")).stdout
     assert {page.status_code for page in await every_page(employee, backend="common")} == {403}
     form = csrf_of(await employee.get("me"))
     assert (await employee.post("console/disable?backend=common", data=form)).status_code == 403
@@ -253,3 +258,19 @@ def test_an_entry_that_could_admit_too_many_does_not_load(tmp_path, entry, messa
     (tmp_path / "gateway.yaml").write_text(yaml.safe_dump(config))
     with pytest.raises(ConfigError, match=message):
         load_settings(tmp_path / "gateway.yaml")
+
+
+async def test_a_refusal_by_the_sandbox_is_shown_until_the_backend_is_changed(start, tmp_path):
+    notes = put(tmp_path / "docs/notes.txt")
+    gateway = await start({"one": probe()})
+    operator = Browser(gateway.url)
+    await operator.open_link(await new_link(gateway))
+    client = await gateway.client()
+    await client.call("one_attempt", {"code": f"open('{notes}')", "or_fail": True})
+    await eventually(lambda: "the sandbox did not let it" in gateway.log)
+    page = await operator.read("console/backend", name="one")
+    assert f'The sandbox did not let it read "{notes}". To allow it' in page
+
+    gateway.config["backends"]["one"]["sandbox"] = {"read": [str(notes)]}
+    await gateway.reloading(gateway.write_config)
+    assert "did not let it" not in await operator.read("console/backend", name="one")
