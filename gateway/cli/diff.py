@@ -58,9 +58,10 @@ def _print_diff(diff: PolicyDiff) -> None:
         click.echo("Nobody's access would change.")
     unknown = sum(call.count for call in diff.calls if call.after == "unknown")
     changed = sum(call.count for call in diff.calls) - unknown
+    undecided = f" For {unknown} more, that cannot be known." if unknown else ""
     click.echo(
-        f"\nOf {counted(diff.calls_compared, 'recent call')}, {changed} would be decided otherwise, and of "
-        f"{unknown} that cannot be known. People are judged by their latest token."
+        f"\nOf {counted(diff.calls_compared, 'recent call')}, {changed} would be decided otherwise."
+        f"{undecided} People are judged by their latest token."
     )
     if diff.calls:
         rows = [

@@ -39,6 +39,8 @@ def command(config: Path, force: bool, undo: bool, listing: bool, **target: str 
             raise click.UsageError("--list takes no other option.")
         asyncio.run(_list(settings))
         return
+    if target["user"] and target["tenant"] is None:
+        raise click.UsageError("Give --tenant too, since a user belongs to a tenant.")
     try:
         now = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}"
         entry = Revocation(**target, since=now, lifted=undo, changed=0)

@@ -184,6 +184,15 @@ def test_secrets_become_variables_and_the_rest_stays(tmp_path, server, entry):
     assert ("s3" in str(importer.secrets)) == ("s3" in str(server))
 
 
+def test_a_variable_for_a_nameless_argument_says_what_it_stands_for(tmp_path):
+    importer = Importer(tmp_path, tmp_path)
+    importer.backend("x", {"command": "run", "args": ["postgresql://u:s3@db/a", "ghp_s3" + "a1" * 15]})
+    assert importer.variables == {
+        "X_ARG": "x: the whole postgresql:// URL in its arguments",
+        "X_ARG_2": "x: one of its arguments",
+    }
+
+
 def test_paths_keep_their_meaning_in_another_folder(tmp_path):
     entry = Importer(tmp_path, tmp_path / "etc").backend(
         "x", {"command": "./run", "args": ["${workspaceFolder}/a"]}

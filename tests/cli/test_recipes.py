@@ -165,6 +165,6 @@ def test_init_says_what_it_applies_and_edits_no_existing_config(tmp_path):
     (tmp_path / "policies/t.yaml").unlink()
     output = run("init", config).output
     assert "t: using the recipe for time." in output
-    assert "is not edited, so add: sandbox: {network: false}, isolation: tenant" in output
+    assert "gateway.yaml: sandbox: {network: false}, isolation: tenant" in output
     assert config.read_text() == before
     assert "convert_time: {private: false}" in (tmp_path / "policies/t.yaml").read_text()

@@ -114,7 +114,7 @@ def test_it_names_people_and_calls_and_says_what_it_cannot_know(tmp_path):
     }
     printed = run_on(config, "diff", tmp_path / "proposed").stdout
     assert "lost by t/tim" in printed
-    assert "Of 11 recent calls, 5 would be decided otherwise, and of 3 that cannot be known" in printed
+    assert "Of 11 recent calls, 5 would be decided otherwise. For 3 more, that cannot be known" in printed
     assert "arguments that were not recorded: `path`" in printed
 
 

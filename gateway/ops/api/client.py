@@ -76,6 +76,7 @@ class AdminClient:
         except OSError as error:
             raise OperationError(
                 f"No gateway is known to run from {settings.data_dir}: its secret cannot be read "
-                f"({error.strerror}). Run this where the gateway runs, and as its user."
+                f"({error.strerror}). Start it with `mcp-gateway serve`. If it is running, "
+                "run this on its host, and as its user."
             ) from None
         return secrets_of(settings)[0]

@@ -141,20 +141,27 @@ class Importer:
             option = ""
         if pair and option in _OPTIONS_BEFORE_A_PAIR and not _SECRET_VALUE.search(pair[1]):
             return pair[1] + pair[2] + self._value(name, pair[1], pair[3])
-        return self._value(name, option or "arg", arg)
+        if option:
+            return self._value(name, option, arg)
+        scheme = re.match(r"[a-z][a-z+]*://", arg)
+        what = f"the whole {scheme[0]} URL in its arguments" if scheme else "one of its arguments"
+        return self._value(name, "arg", arg, what)
 
-    def _value(self, name: str, key: str, text: str) -> str:
-        """Converts one value. A secret is replaced by a variable."""
+    def _value(self, name: str, key: str, text: str, what: str = "") -> str:
+        """Converts one value. A secret is replaced by a variable. `what` describes a value with no name."""
+        what = what or key
         if not _holds_secret(key, text):
             return self._references(text, name)
         if _REFERENCE.search(text):
-            self.notes.append(f"{name}: {key} may hold a secret beside its variables; it is copied as it is.")
+            self.notes.append(
+                f"{name}: {what} may hold a secret beside its variables; it is copied as it is."
+            )
             return self._references(text, name)
         scheme = re.match(r"(?i)(bearer|basic|token) +", text)
         prefix = scheme[0] if scheme else ""
         variable = _variable_name(key if key.isupper() else f"{name}_{key}")
         return prefix + self._take_out(
-            variable, text.removeprefix(prefix).replace("$${", "${"), f"{name}: {key}"
+            variable, text.removeprefix(prefix).replace("$${", "${"), f"{name}: {what}"
         )
 
     def _take_out(self, variable: str, value: str, origin: str) -> str:

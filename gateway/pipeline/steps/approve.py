@@ -284,7 +284,8 @@ def _cannot_be_asked(shown: ShownCall, in_browser: bool) -> Failure:
         )
     else:
         message = (
-            "This call needs the user's approval, but this app cannot show approval prompts: it has "
-            "no elicitation support. Make the call from an app that has."
+            "This call needs the user's confirmation, but this app cannot ask for it (it has no elicitation "
+            "support), and this user cannot sign in to give it in a browser. Make the call from an app that "
+            "can ask, or tell the gateway's operator."
         )
     return Failure("unconfirmed", f"{shown.paragraphs_of_reasons}{message}")
