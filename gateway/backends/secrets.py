@@ -47,16 +47,42 @@ class _History:
     checked_at: float = 0
 
 
+class _LatelySet:
+    """The secrets that `set` has last sent to one backend, for any user, since a child may be shared."""
+
+    def __init__(self) -> None:
+        self._secrets: dict[str, None] = {}
+        self._redactor: Redactor | None = None
+
+    def add(self, secrets: frozenset[str]) -> None:
+        for secret in secrets:
+            if secret in self._secrets:
+                del self._secrets[secret]  # So that it goes to the end.
+            else:
+                self._redactor = None
+            self._secrets[secret] = None
+        while len(self._secrets) > max(MAX_REMEMBERED_SECRETS, len(secrets)):
+            del self._secrets[next(iter(self._secrets))]
+
+    def redact(self, text: str) -> str:
+        if not self._secrets:
+            return text
+        # It changes with each new user, so it would crowd the others out of the cache of redactors.
+        self._redactor = self._redactor or Redactor(frozenset(self._secrets), ())
+        return self._redactor.text(text)
+
+
 class ChildSecrets:
     """Redacts a child's standard error. While it exists, what that child was given is not forgotten."""
 
-    def __init__(self, history: _History) -> None:
+    def __init__(self, history: _History, lately_set: _LatelySet) -> None:
         self._history = history
+        self._lately_set = lately_set
         self.given = history.current
         history.children.add(self)
 
     def __call__(self, text: str) -> str:
-        return redactor(self._history.secrets, ()).text(text)
+        return redactor(self._history.secrets, ()).text(self._lately_set.redact(text))
 
 
 class BackendSecrets:
@@ -77,6 +103,7 @@ class BackendSecrets:
         self._fixed_redactor: Redactor | None = None
         self._set_by_policy: Cache[str, list[str]] = Cache(MAX_HISTORIES)
         """For each user, the secrets that `set` has lately sent or their tasks have carried, oldest first."""
+        self._lately_set = _LatelySet()
         self.has_set_secrets = False
         self._predecessors: list[BackendSecrets] = []
         """Those of the same backend before reloads replaced it, oldest first."""
@@ -86,6 +113,7 @@ class BackendSecrets:
         in_use = [each for each in (*replaced._predecessors, replaced) if each._is_in_use()]
         self._predecessors = in_use[-MAX_PREDECESSORS:]
         self._set_by_policy, self.has_set_secrets = replaced._set_by_policy, replaced.has_set_secrets
+        self._lately_set = replaced._lately_set
         replaced._predecessors = []  # Otherwise the chain would hold every generation for ever.
 
     def _is_in_use(self) -> bool:
@@ -132,6 +160,7 @@ class BackendSecrets:
 
         A task, or a later call, may repeat a secret that has since been replaced.
         """
+        self._lately_set.add(secrets)
         earlier = [each for each in self._set_by_policy.get(caller.key) or () if each not in secrets]
         known = [*earlier[-MAX_REMEMBERED_SECRETS:], *secrets]
         if known:
@@ -152,7 +181,7 @@ class BackendSecrets:
 
     def for_child(self, caller: Principal) -> ChildSecrets:
         """For a child that is about to start, which must keep the result for as long as it runs."""
-        return ChildSecrets(self._history(caller, {}))
+        return ChildSecrets(self._history(caller, {}), self._lately_set)
 
     def _history(self, caller: Principal, credentials: dict[str, str]) -> _History:
         key = self._key(caller)

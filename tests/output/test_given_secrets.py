@@ -299,6 +299,66 @@ def test_a_secret_written_line_by_line_does_not_reach_the_log(secrets_with, capl
     assert pieces_of_the_key_in(caplog.text) == []
 
 
+def test_what_set_has_sent_for_any_user_does_not_reach_a_childs_log(secrets_with, caplog):
+    before, after = secrets_with(), secrets_with()
+    log = ErrorLog("b", before.for_child(ALICE))
+    after.inherit(before)
+    with caplog.at_level(logging.INFO):
+        for number in range(2 * MAX_REMEMBERED_SECRETS):
+            user = Principal(tenant="acme", user=f"user{number}")
+            after.remember_set(user, frozenset({key := f"k3y-{number:03}-of-a-user"}))
+            if number % 8 == 0:
+                after.remember_set(ALICE, frozenset({SECRET}))
+                log.feed(f"called with {key} and {SECRET}\n".encode())
+    assert caplog.messages == [f"b: 'called with {MARK} and {MARK}'"] * 16
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("ODBC", "Driver={x};UID=app;PWD=SECRET"),
+        ("ODBC", "Server=db;Uid=app;Pwd=SECRET;"),
+        ("ODBC", "Server=db;Password={SECRET};Port=1"),
+        ("DSN", "host=db password = SECRET user=app"),
+        ("DSN", "app:SECRET@tcp(db:3306)/app"),
+        ("DB", "scott/SECRET@db:1521/orcl"),
+        ("DB", "jdbc:oracle:thin:scott/SECRET@//db:1521/orcl"),
+        ("MAIL", "smtp://ann@example.com:SECRET@mail.test:587"),
+        ("OPTIONS", "--user app --password SECRET --verbose"),
+        ("OPTIONS", "Authorization: ApiKey SECRET"),
+        ("NEO4J_AUTH", "neo4j/SECRET"),
+        ("BASIC_AUTH", "admin:SECRET"),
+        ("API_KEYS", "x8Kq2Zp0aB, SECRET"),
+        *((name, "SECRET") for name in ("SSHPASS", "DBPASS", "PASSCODE", "APPKEY", "DB_CREDS", "pwd")),
+    ],
+)
+def test_a_secret_is_found_in_the_forms_that_drivers_and_tools_take(redactor_with, name, value):
+    redact = redactor_with(env={name: value.replace("SECRET", SECRET)})
+    assert redact.text(f"{SECRET} was refused by db for app") == f"{MARK} was refused by db for app"
+
+
+@pytest.mark.parametrize(
+    ("form", "password"),
+    [("Server=db;Password={};Port=1", "a,b&c d3fgh"), ("mysql://app:{}@db/x", "wh0?knows")],
+)
+def test_a_password_is_not_cut_short_at_its_punctuation(redactor_with, form, password):
+    assert redactor_with(env={"DB": form.format(password)}).text(f"({password})") == f"({MARK})"
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("GOOGLE_CREDENTIALS", "credentials.json"),
+        ("CLIENT_SECRET", "config/client_secret.json"),
+        ("PWD", "/nowhere/project"),
+        ("OPTIONS", "--token --verbose --max-tokens 100000000 --token-file token.txt"),
+        ("PACKAGE", "scope/package@1.2.3"),
+    ],
+)
+def test_a_files_name_or_a_plain_option_is_no_secret(redactor_with, name, value):
+    assert redactor_with(env={name: value}).given == frozenset()
+
+
 def test_what_a_child_holds_outlasts_any_number_of_rotations(secrets_with, tmp_path, monkeypatch):
     monkeypatch.setattr(template, "SECRET_FILE_SECONDS", 0)
     secrets = secrets_with(env={"API_TOKEN": "${file:{user}}"})

@@ -24,12 +24,25 @@ from gateway.output.redaction.secret_names import (
 MIN_DECLARED = 4
 """A shorter value that the operator calls a secret is redacted only beside its name."""
 
+_SCHEMES = "(?i:bearer|basic|token|bot|dpop|api-?key|key|ssws)"
 _PAIR = re.compile(
-    r"""(?<![\w.-])([\w.-]++)["']?(?:=|:(?=[\s"'])|(?<=Authorization):)\s*+"""
-    r"""(?="((?:\\.|[^"\\])*+)"|'([^']*+)'|((?i:bearer |basic |token )?[^\s;&,"']++))"""
+    r"""(?<![\w.-])([\w.-]++)["']?(?: ?=|:(?=[\s"'])|(?<=Authorization):)\s*+"""
+    rf"""(?="((?:\\.|[^"\\])*+)"|'([^']*+)'|((?:{_SCHEMES} )?[^\s;&,"']++))"""
 )
-_SCHEME = re.compile(r"(?:(?i:bearer|basic|token|bot|dpop|api-?key|key|ssws) +)(\S+)")
+# In a command line that is one string, as after `sh -c`.
+_OPTION = re.compile(r"""(?<!\S)(--[\w-]++) ++(?="([^"]*+)"|'([^']*+)'|([^\s$-]\S*+))""")
+# In a connection string only a semicolon ends a value, unless the value is in braces.
+_FIELD = re.compile(r"""(?:^|;) *+(\w[\w ]*+)= *+(?:\{([^}]*+)\}|([^;"'][^;]*+)) *+(?=;|$)""")
+_SCHEME = re.compile(rf"{_SCHEMES} +(\S+)")
 _USER_INFO = re.compile(r"://([^/\s:@]*+)(?::([^\s?]*))?@")
+# Drivers also take an address as the user's name, and a question mark in the password.
+_UNESCAPED_USER_INFO = re.compile(r"""://([^/\s:?]++):(?!\d++[?,"'])([^\s/@]++)@""")
+# The forms of Go's MySQL driver and of Oracle, which have no `://`.
+_DRIVER_LOGINS = (
+    re.compile(r"(?<![\w.-])([\w.-]++):(\S+)@(?:tcp|unix)\("),
+    re.compile(r"(?:^|jdbc:oracle:\w++:)(\w++)/([^\s/@]++)@(?://|\(|[\w.-]++:\d++[:/])"),
+)
+_LOGIN = re.compile(r"([\w.@+-]++)(?::(?!//)|(?<=^neo4j)/)(\S+)")
 # The frame of a key, a line of a key (which the finder knows), or a line of a structured file.
 _NO_SECRET_LINE = re.compile(r"""-----.*|[A-Za-z0-9+/]{32,}=*|[#\[{}\]].*|.*?(?::(?:\s|$)|=(?!=*$)|":).*""")
 _KNOWN_FORMS = tuple(map(Detector.parse, ("api_key", "jwt", "private_key")))
@@ -141,14 +154,29 @@ def _named(name: str, value: str, meaning: Meaning) -> Iterator[str]:
         yield from _forms(name, value)
         if "cookie" in name.lower():
             yield from (part.strip() for part in re.split("[;=]", value) if len(part) >= 16)
+        yield from _parts_of_credential(name, value.strip())
+
+
+def _parts_of_credential(name: str, value: str) -> Iterator[str]:
+    """A backend takes `user:password` or a list of keys apart, and may repeat one part."""
+    if (login := _LOGIN.fullmatch(value)) and is_secret(name, login[2], Meaning.DOUBTFUL):
+        yield _secret(login[1], login[2])
+    if name.lower().endswith("s") and re.fullmatch(r"[\w+/=., -]+", value):
+        keys = (key.strip() for key in value.split(","))
+        yield from (_secret(name, key) for key in keys if is_secret(name, key, Meaning.UNLIKELY))
 
 
 def _inside(value: str) -> Iterator[str]:
     """Secrets within a URL, an option, a header line, a connection string or JSON."""
-    for name, *spellings in _PAIR.findall(value):
+    fields = _FIELD.findall(value) if ";" in value else []
+    for name, *spellings in (*_PAIR.findall(value), *_OPTION.findall(value), *fields):
+        # Only outside a connection string is `PWD` the working directory.
+        meaning = Meaning.PASSWORD if fields and name == "PWD" else meaning_of(name)
         for text in {"".join(spellings), unquote("".join(spellings))}:
-            yield from _named(name, text, meaning_of(name))
-    for user, password in _USER_INFO.findall(value):
+            yield from _named(name, text, meaning)
+    for login in _DRIVER_LOGINS:
+        yield from (_secret(user, password) for user, password in login.findall(value))
+    for user, password in {*_USER_INFO.findall(value), *_UNESCAPED_USER_INFO.findall(value)}:
         if password:
             yield from (_secret(f"://{user}", text) for text in {password, unquote(password)})
             yield base64.b64encode(unquote(f"{user}:{password}").encode()).decode()
@@ -157,9 +185,9 @@ def _inside(value: str) -> Iterator[str]:
     if value.lower().startswith("bearer "):
         yield from _forms("Bearer", value)
     data = value.encode(errors="replace")
-    for form in _KNOWN_FORMS:
-        for start, end in form.spans(data):
-            yield from _forms(form.name, data[start:end].decode())
+    for detector in _KNOWN_FORMS:
+        for start, end in detector.spans(data):
+            yield from _forms(detector.name, data[start:end].decode())
 
 
 def _forms(name: str, value: str) -> Iterator[str]:

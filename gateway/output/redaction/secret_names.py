@@ -38,17 +38,19 @@ _QUALIFIERS = (
     r"\d*(_(\d+|v\d+|prod|production|staging|stage|dev|test|live|local|old|new|primary|secondary|admin|root"
     r"|read|write|readonly|only|ro|rw|value|string|base|b64|base64|hex|pem|json))*$"
 )
-_PASSWORD = re.compile(rf"(passw(or)?d|pass_?phrase|(^|_)(pass|pwd|pw)){_QUALIFIERS}")
+_PASSWORD = re.compile(rf"(passw(or)?d|pass_?phrase|passcode|(^|_)(db|ssh|smtp)?(pass|pwd|pw)){_QUALIFIERS}")
 _SECRET_KEY = r"(api|access|private|secret|license|encryption|signing|master)_?key"
 _SECRET = re.compile(rf"(token|secret|authorization|{_SECRET_KEY}s?){_QUALIFIERS}")
 _PASSWORD_WORD = re.compile(r"passw(or)?d|pass_?phrase")
 _STRONG_WORD = re.compile(
     rf"{_PASSWORD_WORD.pattern}|token|secret|credential|authorization|(api|access|private)_?key"
 )
-_VAGUE_WORD = re.compile(r"(^|_)(keys?|pass|pwd|pw|pat|auth|bearer|jwt|cookie|sig|signature|salt)(_|\d|$)")
+_VAGUE_WORD = re.compile(
+    r"(^|_)((app|auth)?keys?|creds?|pass|pwd|pw|pat|auth|bearer|jwt|cookie|sig|signature|salt)(_|\d|$)"
+)
 _SWITCH_OR_COUNT = r"^(max|min|num|use|enable|disable|no)_"
 _ABOUT_A_SECRET = re.compile(
-    rf"{_SWITCH_OR_COUNT}|^(old)?pwd$|tokenizer|(public|publishable)_?key$"
+    rf"{_SWITCH_OR_COUNT}|tokenizer|(public|publishable)_?key$"
     r"|(?<!secret)_id$|_(file|path|dir|url|uri|endpoint|host|port|name|user|username|email|type|mode|method"
     r"|provider|prefix|scopes?|audience|issuer|domain|region|env|var|enabled|required|limit|count|size|length"
     r"|ttl|timeout|expiry|algorithm|hasher|sock|arn|version|format)$"
@@ -108,6 +110,7 @@ _WAY_TO_SIGN_IN = re.compile(r"[A-Za-z_]+(Credential|_credentials)")  # DefaultA
 _URL = re.compile(r"[a-z][a-z0-9+]*://\S+")
 _EMAIL_OR_FILE = re.compile(r"[\w.+-]+@([A-Za-z0-9-]+\.)+[a-z]{2,}|[\w.-]+(/[\w.=-]+)+\.[a-z]{2,7}")
 _PATH = re.compile(r"(~|\.{0,2})/[\w./~@ -]*")
+_KEY_FILE = re.compile(r"[\w./-]+\.(json|pem|p8|p12|ya?ml)")
 _USUAL_PATH = re.compile(
     r"(~|\.{1,2})/.*|/(app|config|data|etc|home|mnt|opt|root|run|secrets|srv|tmp|usr|var|Users)/.*"
     r"|.*\.(json|pem|key|txt|p8|p12|ya?ml|toml|env)"
@@ -119,7 +122,7 @@ def meaning_of(name: str) -> Meaning:
     words = _words_of(name)
     if _FOR_SOMETHING.search(words) and not _KNOWN_SETTING.search(words):
         return Meaning.AMBIGUOUS
-    if _ABOUT_A_SECRET.search(words):
+    if name == "PWD" or _ABOUT_A_SECRET.search(words):
         return Meaning.ORDINARY
     if _PASSWORD.search(words):
         return Meaning.PASSWORD
@@ -203,7 +206,8 @@ def _has_random_part(value: str) -> bool:
 def _is_path(value: str, meaning: Meaning) -> bool:
     """A password, or a key in base64, may start with a slash too."""
     if not _PATH.fullmatch(value):
-        return False
+        is_file = meaning is not Meaning.PASSWORD and _KEY_FILE.fullmatch(value)
+        return bool(is_file) and is_made_of_words(value)
     if _USUAL_PATH.fullmatch(value) and (meaning is not Meaning.PASSWORD or value.count("/") > 1):
         return True
     return os.path.exists(value)
