@@ -46,7 +46,7 @@ PIECES = [
     *["ann@example.com"] * 8,
     *("@", "@", "bob", "x.y", "example.org", "xn--p1ai", "logo@2x.png", "7", "078-05-1120"),
     *" .-_+'\"\\%&#;:,=([{}é中\u2019\uff0c\uff41한\n",
-    *("中国", "例子.", "123"),
+    *("中国", "例子.", "123", "git@example.org", ":a", "@1.2.3."),
     *(r"\"", r"\n", r"\\n", r"\.", r"\u00e9", r"\u{e9}", r"\303\251", r"\a", r"\u0040", r"\x41"),
     *("%20", "%2E", "%C3%A9", "%40", "%22", "&eacute;", "&eacute", "&#233", "&lt;", "&amp;", "&period;"),
     *("\x1b[0m", '\x1b[0"q'),
@@ -226,7 +226,19 @@ def test_data_is_redacted_as_one_text_as_it_is_value_by_value(redactor):
 
 @pytest.mark.parametrize(
     "pattern",
-    [r"\bbob\b", r"^bob", r"7$", r"(?m)^x", r"\Ax\.y\z", r"A\\", r"\d{13}", r"e16", r"7 @", r'"[^"]+"'],
+    [
+        r"\bbob\b",
+        r"^bob",
+        r"7$",
+        r"(?m)^x",
+        r"\Ax\.y\z",
+        r"A\\",
+        r"\d{13}",
+        r"e16",
+        r"7 @",
+        r"\s7",
+        r'"[^"]+"',
+    ],
 )
 def test_an_operators_pattern_finds_in_data_what_it_does_value_by_value(pattern):
     own = (Detector.parse("email"), Detector.parse(f"/{pattern}/"))

@@ -13,9 +13,15 @@ from gateway.config.reader import nearest
 from gateway.output.redaction.patterns import compiled
 
 OWN_PATTERN = "pattern"
-IMAGE_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".avif")
+FILE_ENDINGS = (".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp", ".avif", ".service")
+AT_VERSION = r"@\d+\.\d+\.\d+[.-]"
 
 _ANCHOR = re.compile(r"(?<!\[)\^|\$|\\[Az]")
+_SPACE_IN_PATTERN = re.compile(r" |\\s|\\x20|:space:|:blank:")
+_AT_VERSION = re.compile(AT_VERSION)
+_ADDED_DATE = re.compile(r"\+(?:19|20)\d\d-(?:0\d|1[0-2])-[0-3]\d(?!\d)")
+_FRAME_IN_CODE = re.compile(r"""-----[^-]+-----\s*["'`]""")
+_PART_OF_KEY = re.compile(r"[A-Za-z0-9+/]{32}")
 _UNDERSCORE = ord("_")
 _APOSTROPHE_ENDS = b"'\x99"  # The last byte of the straight one and of the curly one.
 
@@ -55,8 +61,18 @@ def _is_iban(text: str) -> bool:
 
 
 def _is_email(text: str) -> bool:
-    """`logo@2x.png` is a file's name."""
-    return not text.endswith(IMAGE_ENDINGS)
+    """`logo@2x.png` and `react@18.2.0.patch` are the names of files."""
+    return not text.endswith(FILE_ENDINGS) and not _AT_VERSION.search(text)
+
+
+def _is_phone(text: str) -> bool:
+    """In a diff, `+2026-01-15` is a line that was added."""
+    return not _ADDED_DATE.match(text)
+
+
+def _is_private_key(text: str) -> bool:
+    """A program that reads keys has their first and last lines as strings, with only code between them."""
+    return not _FRAME_IN_CODE.match(text) or _PART_OF_KEY.search(text) is not None
 
 
 def _is_ip_address(text: str) -> bool:
@@ -65,6 +81,16 @@ def _is_ip_address(text: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def _address_in(data: bytes, start: int, end: int) -> tuple[int, int]:
+    """The address in a match. The span is empty for `+@app.route` in a diff, and for `git@host.com:a/b`."""
+    if data[start - 1] in _APOSTROPHE_ENDS and start > 1:
+        start = _start_of_name(data, start, end)
+    while data[start] in b"+-.":
+        start += 1
+    is_remote = data.startswith(b"git@", start) and _REMOTE_PATH.match(data, end)
+    return (end if is_remote or data.startswith(b"@", start) else start), end
 
 
 def _start_of_name(data: bytes, start: int, end: int) -> int:
@@ -80,6 +106,7 @@ def _start_of_name(data: bytes, start: int, end: int) -> int:
     return start - len(name[0].encode())
 
 
+_REMOTE_PATH = re.compile(rb"[:/][\w~]")
 _BEFORE_APOSTROPHE = re.compile(r"([A-Za-z\u00c0-\u024f0-9_.+-]*[A-Za-z])(?:''?|\u2019)\Z")
 _STRING_PREFIX = re.compile(r"[bfrtu]|[bf]r|r[bf]|[BELN]")  # As in Python's b'...' and SQL's N'...'.
 
@@ -100,7 +127,12 @@ _EMAIL = (
 )
 # To `\b` an underscore is part of a word, but `w2_078-05-1120.pdf` holds a number all the same.
 _EDGE = r"(?:\b|_)"
-_KEY_FRAME = r"-----{}[ +][A-Z0-9 +]{{0,20}}PRIVATE[ +]KEY(?:[ +]BLOCK)?-----"
+# YAML and pprint may break the line at any space.
+_KEY_FRAME = r"-----{} (?:[A-Z0-9]+ ){{0,4}}PRIVATE KEY(?: BLOCK)?-----".replace(" ", r"[\s+\\']+")
+# A key whose end was cut off. Its lines may follow a line number, a file's name or the sign of a diff.
+_NEXT_LINE = r'\r?\n[^\n",]*'
+_KEY_HEADERS = rf'(?:{_NEXT_LINE}(?:Proc-Type|DEK-Info|Version|Comment): [^\n"]*)*{_NEXT_LINE}'
+_START_OF_KEY = rf"(?:{_KEY_HEADERS})?(?:{_NEXT_LINE}[A-Za-z0-9+/=]{{60,}}|\s+[A-Za-z0-9+/=]{{16,}})+"
 _API_KEYS = (
     rf"(?:AKIA|ASIA)[A-Z0-9]{{16}}{_EDGE}",
     r"gh[pousr]_[A-Za-z0-9]{36,}|github_pat_\w{22,}|glpat-[\w-]{20,}",
@@ -127,7 +159,7 @@ _PATTERNS = {
     + _EDGE,
     "jwt": _EDGE + r"eyJ[\w-]{8,}\.[\w-]*(?:\.[\w-]*){1,3}\w",
     "private_key": _KEY_FRAME.format("BEGIN")
-    + rf"(?:(?:-?[^-])*-?{_KEY_FRAME.format('END')}|(?:\s+[A-Za-z0-9+/=]{{16,}})+)",
+    + rf"(?:(?:-?[^-])*-?{_KEY_FRAME.format('END')}|{_START_OF_KEY})",
     "api_key": rf"{_EDGE}(?:{'|'.join(_API_KEYS)})",
 }
 ESCAPE = r"[\\%&][\w\\%&#;{}]*"
@@ -159,7 +191,9 @@ PRIVATE_KEY_CLUE = b"PRIVATE"
 _CHECKS: dict[str, Callable[[str], bool]] = {
     "email": _is_email,
     "credit_card": _is_card,
+    "phone": _is_phone,
     "iban": _is_iban,
+    "private_key": _is_private_key,
     "ip_address": _is_ip_address,
 }
 
@@ -190,8 +224,18 @@ class Detector(msgspec.Struct, frozen=True, order=True):
         """Whether an operator's pattern may match only at the start or the end of a value."""
         return self.name == OWN_PATTERN and _ANCHOR.search(self.pattern) is not None
 
+    @property
+    def reads_plus_as_space(self) -> bool:
+        """A form writes a space as a plus. The built-in patterns allow for that themselves."""
+        return self.name == OWN_PATTERN and _SPACE_IN_PATTERN.search(self.pattern) is not None
+
     def spans(self, data: bytes) -> Iterator[tuple[int, int]]:
         """Its finds in UTF-8 text. A near miss gives an empty span, so that the caller can check the time."""
+        yield from self._spans(data)
+        if self.reads_plus_as_space and b"+" in data:
+            yield from self._spans(data.replace(b"+", b" "))
+
+    def _spans(self, data: bytes) -> Iterator[tuple[int, int]]:
         pattern, check = compiled(self.pattern, groups=self.name != OWN_PATTERN), _CHECKS.get(self.name)
         group, is_email = pattern.groups, self.name == "email"
         position = 0
@@ -200,8 +244,7 @@ class Detector(msgspec.Struct, frozen=True, order=True):
                 start, end = match.span(group)
                 matched_until = match.end() if group else end
                 if is_email:
-                    if data[start - 1] in _APOSTROPHE_ENDS and start > 1:
-                        start = _start_of_name(data, start, end)
+                    start, end = _address_in(data, start, end)
                 elif self.name != OWN_PATTERN:
                     start, end = self._without_underscores(data, start, end)
                 # A number in groups may be followed by a group that is no part of it.
@@ -236,4 +279,6 @@ def any_of(detectors: tuple[Detector, ...]) -> Callable[[bytes], bool]:
         search = compiled("|".join(f"(?:{each.pattern})" for each in detectors), groups=False).search
     except re2.error:  # Patterns that are valid alone may be too large together.
         return lambda data: True
+    if any(each.reads_plus_as_space for each in detectors):
+        return lambda data: bool(search(data) or (b"+" in data and search(data.replace(b"+", b" "))))
     return lambda data: search(data) is not None

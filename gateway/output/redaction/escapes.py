@@ -118,7 +118,7 @@ BACKSLASH = Encoding(
     ord("\\"),
     # JSON's escapes, and those of Python, Go, Rust, Markdown and shells.
     re.compile(
-        rb"\\([!-/:-@\[-`{-~btnfr]|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
+        rb"\\([ -/:-@\[-`{-~btnfr]|u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}"
         rb"|u[0-9a-fA-F]{4}|U00[0-9a-fA-F]{6}|u\{[0-9a-fA-F]{1,6}\}"
         rb"|x(?:%b|[0-9a-fA-F]{2})|e(?=[\[78M]|\(B)|033(?=\[))" % _multibyte(rb"\\x")
     ),

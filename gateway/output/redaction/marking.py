@@ -26,6 +26,7 @@ _JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*+[{\["]')
 _ENCODED_START = re.compile(rb"\s*+[{\[%&\x1b]")
 # JSON lines, the data of a server-sent event, or an indented document among other text.
 _JSON_AMONG_LINES = re.compile(rb'\n(?:data:)?([{\[]\r?\n(?:[ \t].*+\n)*+[}\]]|[ \t]*+[{\["].*+)')
+_INDENTED_STRING = re.compile(rb'[ \t]++"')
 _TWO_OBJECTS = re.compile(rb"(\{.*+)\n\{")
 _PUNCTUATION = b'{}[],:" \t\r\n\xef\xbb\xbf'
 _SCALAR = re.compile(rb"[\w.+-]*")
@@ -128,6 +129,8 @@ def _edits_among_lines(text: bytes, finds: list[Edit], check_time: CheckTime) ->
             edits.append(pending.popleft())
         if not pending:
             break
+        if _INDENTED_STRING.match(match[1]) and (pending[0][0] < start or pending[0][1] > end):
+            continue  # Source code writes a key as one string to a line. Those are no documents.
         if pending[0][0] < end and is_json(match[1]):
             # Of a find that runs from one document into the next, the line break between them stays.
             before = _take(pending, start)

@@ -9,7 +9,7 @@ import re
 import string
 from itertools import repeat
 
-from gateway.output.redaction.detectors import CLUES, ESCAPE, IMAGE_ENDINGS
+from gateway.output.redaction.detectors import AT_VERSION, CLUES, ESCAPE, FILE_ENDINGS
 from gateway.output.redaction.escapes import ESCAPED_LETTER, CheckTime, Edit
 from gateway.output.redaction.patterns import compiled_for_bytes
 
@@ -27,7 +27,9 @@ NOT_PLAIN = "|".join(
         rf"(?:{_OTHER_SCRIPT}[\x80-\xbf]*|{ESCAPE}|@|[\w\\;}}'\x80-\xff]')[\w.+-]*@|[\x80-\xff][0-9_.+-]*@",
         # The domain runs into another script, or into an escape that may continue it.
         rf'@[A-Za-z0-9.-]*(?:{_OTHER_SCRIPT}|[%&]|\\+[^"n\\])|@(?:[A-Za-z0-9.-]*[0-9.-])?[\x80-\xff]',
-        rf"@[A-Za-z0-9.-]*(?:{'|'.join(map(re.escape, IMAGE_ENDINGS))})",
+        rf"@[A-Za-z0-9.-]*(?:{'|'.join(map(re.escape, FILE_ENDINGS))})",
+        # It may be a line of a diff, a Git remote or a package's version.
+        rf"\B[.+-][\w.+-]*@|\bgit@|{AT_VERSION}",
     )
 )
 """A pattern of bytes. It matches each bare @ that takes the general search."""

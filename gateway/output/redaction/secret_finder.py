@@ -25,6 +25,10 @@ _SPACE = b" \t\r\n"
 _KEY_LINES = re.compile(rb"(?m)(?:^[ \t]*[A-Za-z0-9+/]{32,}=*\r?(?:\n|\Z))+(?:[ \t]*[A-Za-z0-9+/=]+\r?$)?")
 # What stands between a name and its value, as in `NAME = x`, `'NAME' => 'x'`, a table's row or an element.
 _SEPARATOR = r"""(?:[\s"'`+:=>|,*\]\x{a0}\x{2502}]|->|</?\w+>)+"""
+# A quote is doubled in SQL, CSV and YAML, and is `'"'"'` in a shell. YAML and pprint break lines at a space.
+_INNER_GAP = re.compile(r"""(?<=[^ '"])[ '"]+(?=[^ '"])""")
+_WRITTEN_GAP = r"""[\s'"\\]+"""
+_MAX_WITH_GAPS = 256
 _KEY_CHARACTER = re.compile(rb"[A-Za-z0-9+/]")
 
 
@@ -61,16 +65,25 @@ class SecretFinder:
             for start in _positions(text, spelling):
                 exact += 1
                 yield start, start + len(spelling)
+        if self._pattern_with_gaps:
+            yield from (match.span() for match in self._pattern_with_gaps.finditer(text))
         for body, clues in self._unwrapped.items():
             for clue in clues:
                 if len(body) >= MIN_WRAPPED and text.count(clue) > exact * body.count(clue):
                     yield from _wrapped(text, body, clue)
 
     @functools.cached_property
+    def _pattern_with_gaps(self) -> Any:
+        """None unless the secret has a quote or a space inside it, which programs write in several ways."""
+        values = [each.decode(errors="replace") for each in self._spellings if len(each) <= _MAX_WITH_GAPS]
+        patterns = sorted(_with_gaps(value) for value in values if _INNER_GAP.search(value))
+        return compiled("|".join(patterns), groups=False) if patterns else None
+
+    @functools.cached_property
     def _short_secret_patterns(self) -> list[Any]:
         """They find it after its name, also as `name: NAME, value: x`, and as the password in a URL."""
         values = sorted((each.decode(errors="replace") for each in self._spellings), key=len, reverse=True)
-        value = f"({'|'.join(map(re2.escape, values))})"
+        value = f"({'|'.join(map(_with_gaps, values))})"
         end = r"(?:\b|_)" if values[0][-1:].isalnum() and values[0][-1].isascii() else ""
         after_name = f"(?i:{re2.escape(self._name)}{_SEPARATOR}(?:value{_SEPARATOR})?){value}{end}"
         return [compiled(after_name, groups=True), compiled(rf"://[^\s/:]*:{value}@", groups=True)]
@@ -101,6 +114,10 @@ class _MultilineKey:
             else:
                 position = match.start() + 1
                 yield start, start
+
+
+def _with_gaps(secret: str) -> str:
+    return _WRITTEN_GAP.join(map(re2.escape, _INNER_GAP.split(secret)))
 
 
 def _layers(secret: bytes) -> list[bytes]:
@@ -151,7 +168,7 @@ def _walk(text: bytes, position: int, body: bytes, offset: int, direction: int) 
     while 0 <= position < len(text) and 0 <= offset < len(body) and abs(position - reached) < _MAX_GAP:
         if text[position] == body[offset]:
             reached, offset, matched = position + direction, offset + direction, matched + 1
-        elif text[position] not in _SPACE:
+        elif text[position] not in _SPACE and not text.startswith(b"\\\n", position):
             break
         position += direction
     return reached, matched

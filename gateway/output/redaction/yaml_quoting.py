@@ -19,6 +19,7 @@ MAX_YAML_DEPTH = 100
 _FIRST_LINE = re.compile(rb"""(?:\xef\xbb\xbf)?\s*+(?:#|---|%YAML|- |(?:"[^"\n]*+"|[^\s:]++):\s)""")
 _BEFORE_A_VALUE = re.compile(rb"(?:^|[:?,-] |[&!]\S+ ) *\Z")
 _END_OF_LINE = re.compile(rb" *(?:[\r\n]|\Z| #)")
+_INDENTED_LINE = re.compile(rb"(?: *+\r?\n)++( ++)(?:(- )|(?![^\n]*?:\s)[^\s#])")  # One that holds no key.
 # One that is not plainly closed soon after, on the same line.
 _OPEN_BRACKET = re.compile(rb"""[\[{](?![^\[\]{}'"#!\n]{0,256}+[\]}])""")
 _CLOSING_BRACKET = re.compile(rb"[^\[\]{}\n]{0,256}+[\]}]")
@@ -51,11 +52,23 @@ def _may_break(text: bytes, edits: list[Edit]) -> bool:
     for start, end, _ in edits:
         if has_brackets and _CLOSING_BRACKET.match(text, end):
             return True
-        if text[end : end + 1] != b"\n" and not _END_OF_LINE.match(text, end):
+        if not _ends_value(text, end):
             before = text[max(start - 64, 0) : start].rpartition(b"\n")[2]
             if _BEFORE_A_VALUE.search(before):
                 return True
     return False
+
+
+def _ends_value(text: bytes, end: int) -> bool:
+    """Whether nothing follows on this line, and the value is not folded onto the next."""
+    if text[end : end + 1] != b"\n" and not _END_OF_LINE.match(text, end):
+        return False
+    following = _INDENTED_LINE.match(text, end)
+    if following is None:
+        return True
+    indent, dash = following.groups()
+    # A dash begins the next item of a list, unless it is indented further than this line.
+    return bool(dash) and text.startswith(indent, text.rfind(b"\n", 0, end) + 1)
 
 
 def _quotes(text: bytes, edits: list[Edit], check_time: CheckTime) -> Iterator[Edit]:

@@ -1,0 +1,136 @@
+"""Redaction of text that real programs and libraries have written."""
+
+import ast
+import csv
+import io
+import json
+import pprint
+import shlex
+import sqlite3
+import subprocess
+import textwrap
+from contextlib import closing
+from urllib.parse import urlencode
+
+import pytest
+import yaml
+
+from gateway.output.redaction.detectors import Detector
+from gateway.output.redaction.redactor import MARK, redactor
+from gateway.output.redaction.secret_finder import BESIDE
+
+BEGIN, END = "-----BEGIN RSA PRIVATE KEY-----", "-----END RSA PRIVATE KEY-----"
+LINE = "QUJD+/Ef" * 8
+KEY_MARK = "[redacted:private_key]"
+
+
+def detecting(*names):
+    return redactor(frozenset(), tuple(map(Detector.parse, names)))
+
+
+def as_csv(text):
+    csv.writer(output := io.StringIO()).writerow([text, 1])
+    return output.getvalue()
+
+
+def as_sql(text):
+    with closing(sqlite3.connect(":memory:")) as database:
+        return database.execute("select quote(?)", (text,)).fetchone()[0]
+
+
+def by_bash(script, text):
+    return subprocess.run(["bash", "-c", script, "bash", text], capture_output=True, text=True).stdout
+
+
+# Each writer, with a reader that gives back what was written.
+QUOTINGS = {
+    "csv": (as_csv, lambda text: next(csv.reader([text]))[0]),
+    "sql": (as_sql, yaml.safe_load),
+    "yaml": (lambda text: yaml.dump(text, default_style="'"), yaml.safe_load),
+    "shlex": (shlex.quote, lambda text: shlex.split(text)[0]),
+    "printf": (lambda text: by_bash('printf %q "$1"', text), lambda text: shlex.split(text)[0]),
+    "set": (lambda text: by_bash('echo "${1@Q}"', text), lambda text: shlex.split(text)[0]),
+    "sql in json": (lambda text: json.dumps(as_sql(text)), lambda text: yaml.safe_load(json.loads(text))),
+}
+
+
+@pytest.mark.parametrize("quoting", QUOTINGS)
+@pytest.mark.parametrize("secret", ["Zq81'hT4xw", 'Zq81"hT4xw', "Zq81 hT4xw", "Z'q\" 81''hT4xw"])
+def test_a_secret_is_found_however_its_quotes_and_spaces_are_written(quoting, secret):
+    write, read = QUOTINGS[quoting]
+    assert read(redactor(frozenset({secret}), ()).text(write(f"is {secret}."))) == f"is {MARK}."
+
+
+def test_a_short_password_with_a_quote_is_found_beside_its_name():
+    redact = redactor(frozenset({f"password{BESIDE}it's"}), ())
+    assert redact.text("PASSWORD 'it''s'; it's") == f"PASSWORD '{MARK}'; it's"
+
+
+@pytest.mark.parametrize(
+    ("write", "read"),
+    [
+        (yaml.dump, yaml.safe_load),
+        (lambda data: yaml.dump(data, default_style='"'), yaml.safe_load),
+        (pprint.pformat, ast.literal_eval),
+    ],
+)
+def test_a_secret_or_a_key_is_found_wherever_a_writer_folds_the_line(write, read):
+    secrets = ["Zq81 hT4xw", "Zq81 horse battery staple", "Zq81\u00e9\u20achT4xw0LmN7vB2cY5"]
+    redact = redactor(frozenset(secrets), (Detector.parse("private_key"),))
+    for value in [*secrets, f"{BEGIN}\n{LINE}\n{END}"]:
+        for width in range(40, 80):
+            redacted = redact.text(write({"note": f"{'w' * width} {value} and more"}))
+            assert "Zq81" not in redacted and "QUJD" not in redacted
+            assert read(redacted)["note"].endswith("] and more")
+
+
+@pytest.mark.parametrize("rest", ["wrote", "- the owner", "bob@example.com"])
+def test_yaml_parses_when_a_value_is_folded_just_after_a_mark(rest):
+    document = [{"k" * 70: f"ann@example.com {rest}", "next": 1}]
+    redacted = yaml.safe_load(detecting("email").text(yaml.dump(document)))
+    assert redacted == json.loads(detecting("email").text(json.dumps(document)))
+
+
+def test_a_number_in_groups_is_found_after_a_shell_has_escaped_its_spaces():
+    text = by_bash('printf %q "$1"', "pay 4111 1111 1111 1111 now")
+    assert detecting("credit_card").text(text) == r"pay\ [redacted:credit_card]\ now"
+
+
+def test_an_operators_pattern_reads_a_plus_as_a_space():
+    redact, query = detecting(r"/Project Falcon/", r"/EMP\s\d+/"), urlencode({"q": "on Project Falcon EMP 7"})
+    assert redact.text(query) == f"q=on+{MARK}+{MARK}"
+    assert redact.data([query, "1+1"]) == [f"q=on+{MARK}+{MARK}", "1+1"]
+
+
+@pytest.mark.parametrize("prefix", ["", "+", "-", "    12\t", "12\u2192", "keys/a.pem-12-", "> "])
+@pytest.mark.parametrize("headers", ["", "\n", "Proc-Type: 4,ENCRYPTED\nDEK-Info: AES-128-CBC,0A1B\n\n"])
+def test_a_key_whose_end_was_cut_off_is_found_in_a_listing(prefix, headers):
+    text = textwrap.indent(f"{BEGIN}\n{headers}{LINE}\n{LINE}\n", prefix, lambda _: True) + "(cut here)"
+    redact, expected = detecting("private_key"), f"{prefix}{KEY_MARK}\n(cut here)"
+    assert redact.text(text) == expected
+    assert json.loads(redact.text(json.dumps([text, "a" * 64]))) == [expected, "a" * 64]
+
+
+def test_code_that_names_a_keys_frame_stays_and_a_key_in_code_goes():
+    redact, code = detecting("private_key"), f'START = b"{BEGIN}"\nROUNDS = 16\nSTOP = b"{END}"\n'
+    assert redact.text(code) is code
+    for around in ("KEY = ({})", "KEY = (\n  {}\n)", "key =\n  {};"):
+        strings = f'"{BEGIN}"\n  "{LINE}"\n  "{END}"'
+        assert redact.text(around.format(strings)) == around.format(f'"{KEY_MARK}"')
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("@@ -1 +1 @@\n-@app.route('/')\n+@pytest.fixture\n+2026-01-15 12 rows\n", None),
+        ("-ann@example.com\n+bob@example.com\n", "-[redacted:email]\n+[redacted:email]\n"),
+        ("origin git@example.com:acme/app.git ssh://git@example.com/acme/app", None),
+        ("Ann <git@example.com>: hello", "Ann <[redacted:email]>: hello"),
+        ("patches/react@18.2.0.patch core@7.0.0-beta.rc getty@tty1.service", None),
+        ("ann@163.com +20 10 1234 5678", "[redacted:email] [redacted:phone]"),
+    ],
+)
+def test_what_git_and_package_managers_print_is_no_address_or_phone(text, expected):
+    redact = detecting("email", "phone")
+    assert redact.text(text) == (expected or text)
+    assert redact.data([text, 1]) == [expected or text, 1]
