@@ -221,6 +221,12 @@ def test_data_is_redacted_as_one_text_as_it_is_value_by_value(redactor):
         for uri in ("x:y", "x:[a]/ann@example.com", 'x:"/ann@example.com')
         for key in ("name", "data", "blob")
     ]
+    samples += [  # Each has one reason alone to be searched value by value.
+        [{"data": blob, "mimeType": "text/plain"}],
+        [{"blob": blob}],
+        [f"data:text/plain;base64,{blob}"],
+        [{"uri": "x:/ann@example.com"}],
+    ]
     assert [each for each in samples if redactor.data(each) != by_value.data(each)] == []
 
 

@@ -230,19 +230,23 @@ class _MessageWalk:
 
     def _whole(self, data: Any) -> Any:
         """Searches a backend's own data as one JSON text, which is ten times quicker than value by value."""
-        text = encode(data)
-        if _may_hold_base64(text) or (self._redactor.has_own_patterns and self._own_pattern_may_match(text)):
+        text, search = encode(data), self._redactor.all_but_own_patterns
+        plain_length = search.plain_length(text)
+        is_plain = plain_length == len(text)
+        if not is_plain and _may_hold_base64(text):
             return self._value_by_value(data)
-        redacted, marks = self._redactor.all_but_own_patterns.redacted(text, self._check_time)
+        if self._redactor.has_own_patterns and self._own_pattern_may_match(text):
+            return self._value_by_value(data)
+        redacted, marks = search.redacted(text, self._check_time, plain_length)
         if not marks:
             return data
-        if (
+        if not is_plain and (
             # A key that held a mark already would replace one that has got the same mark.
             text.find(b"[redacted") >= 0
             or (text.find(b'"uri":') >= 0 and compiled_for_bytes(_MARK_IN_URI).search(redacted))
-            # The pattern of a private key could span two values.
-            or self._redactor.everything.shows_private_key(text)
         ):
+            return self._value_by_value(data)
+        if self._redactor.everything.shows_private_key(text):  # Its pattern could span two values.
             return self._value_by_value(data)
         self.marks += marks
         if data is self._may_stay_encoded and type(data) is dict:

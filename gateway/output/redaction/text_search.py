@@ -21,6 +21,8 @@ from gateway.protocol.budget import budget
 _SHORT_TEXT = 1024
 _LONGEST_SCAN_ON_LOOP = 32 * 2**10
 """A scan for clues cannot be interrupted, and on text that was made to be slow it takes 0.6 ms a KiB."""
+_WORDS_IN_DATA = r'"blob":|"mimeType":|;base64,|"uri":|\[redacted'
+"""JSON with one of these may have to be redacted value by value."""
 
 
 class SecretSet:
@@ -63,13 +65,30 @@ class TextSearch:
         self._clues = "|".join([ESCAPED_LETTER, *sorted(CLUES[each.name] for each in short)])
         if self._finds_addresses:
             self._clues += f"|{NOT_PLAIN}"
+        self._first_clues = f"{self._clues}|{ADDRESS_NEEDS_CARE}" if self._finds_addresses else self._clues
 
     @functools.cached_property
     def _first_look(self) -> Any:
         """Where this does not match, there are at most plain addresses, and marking them breaks no JSON."""
-        return clue_finder(f"{self._clues}|{ADDRESS_NEEDS_CARE}" if self._finds_addresses else self._clues)
+        return clue_finder(self._first_clues)
 
-    def redacted(self, text: bytes, check_time: CheckTime) -> tuple[bytes, int]:
+    @functools.cached_property
+    def _first_look_at_data(self) -> Any:
+        return clue_finder(f"{self._first_clues}|{_WORDS_IN_DATA}")
+
+    def plain_length(self, json: bytes) -> int:
+        """Returns how much of its start is known to hold neither a clue nor any of _WORDS_IN_DATA.
+
+        The scan for clues finds those words at no further cost.
+        """
+        if not self._finds_short_values:
+            return 0
+        if len(json) > _LONGEST_SCAN_ON_LOOP:
+            budget.use_up()
+        first = self._first_look_at_data.search(json)
+        return first.start() if first else len(json)
+
+    def redacted(self, text: bytes, check_time: CheckTime, plain_length: int = 0) -> tuple[bytes, int]:
         """Returns the text with its marks, and how many those are."""
         has_escapes = may_have_escapes(text)
         searches_whole = self._finds_long_values and self._shows_long_value(text, has_escapes)
@@ -83,7 +102,7 @@ class TextSearch:
             budget.use_up()
         first = excerpt = None
         if self._finds_short_values or (has_escapes and not searches_whole):
-            first = self._first_look.search(text)
+            first = self._first_look.search(text, plain_length)
         if first:
             check_time()
             excerpt = excerpt_around(clue_finder(self._clues), text, first.start(), check_time)
