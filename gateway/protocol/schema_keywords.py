@@ -27,7 +27,7 @@ QUICK_FRACTION = 0.005
 """Work that cannot be interrupted is done on the event loop only up to this part of its bound."""
 PATTERN_SIZES = (2**10, 2**12, 2**14, 2**16, 2**18, 2**20)
 
-_TOKEN = re.compile(r"\\.|\[(?:\\.|[^\]\\])*+\]|.", re.DOTALL)
+_TOKEN = re.compile(r"\\.|\[(?>\\.|[^\]\\])*+\]|.", re.DOTALL)
 _NOT_LINEAR = re.compile(r"(?<=\()\?<?[=!]|\\[1-9]|\\k<\w+>|(?<!\\)\{\d+,?\d*\}")
 # What JavaScript or Python would take, and the engine wants written another way.
 _LOOSE = re.compile(r"\\[pPux]\{[\w=]*\}|\\[wds]-|\\.|\{(?!\d+,?\d*\})")

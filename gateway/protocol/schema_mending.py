@@ -107,7 +107,7 @@ def _rewrite_old_forms(schema: Json, has_tuple_items: bool) -> None:
 # What JavaScript accepts with its `u` flag is far less than what other languages do. This is a subset of it.
 _ESCAPE = r"\\(?:[nrtfv^$\\.*+?()\[\]{}|/]|x[0-9a-fA-F]{2}|u[0-9a-cA-CeEfF][0-9a-fA-F]{3})"
 _IN_CLASS = rf"(?:[^\\\]\[-]|{_ESCAPE}|\\-)"
-_CLASS = rf"\[\^?-?(?:{_IN_CLASS}-{_IN_CLASS}-?|{_IN_CLASS}|\\[dDwWsS])++-?\]"
+_CLASS = rf"\[\^?-?(?>{_IN_CLASS}-{_IN_CLASS}-?|{_IN_CLASS}|\\[dDwWsS])++-?\]"
 _PATTERN_TOKEN = re.compile(
     rf"(?P<atom>[^\\^$*+?()\[\]{{}}|]|{_ESCAPE}|\\[dDwWsS]|{_CLASS})"
     r"|(?P<quantifier>(?:[*+?]|\{[0-9]{1,4}(?:,[0-9]{0,4})?\})\??)"

@@ -27,7 +27,7 @@ MIN_DECLARED = 4
 _SCHEMES = "(?i:bearer|basic|token|bot|dpop|api-?key|key|ssws)"
 _PAIR = re.compile(
     r"""(?<![\w.-])([\w.-]++)["']?(?: ?=|:(?=[\s"'])|(?<=Authorization):)\s*+"""
-    rf"""(?="((?:\\.|[^"\\])*+)"|'([^']*+)'|((?:{_SCHEMES} )?[^\s;&,"']++))"""
+    rf"""(?="((?>\\.|[^"\\])*+)"|'([^']*+)'|((?:{_SCHEMES} )?[^\s;&,"']++))"""
 )
 # In a command line that is one string, as after `sh -c`.
 _OPTION = re.compile(r"""(?<!\S)(--[\w-]++) ++(?="([^"]*+)"|'([^']*+)'|([^\s$-]\S*+))""")

@@ -25,7 +25,7 @@ Any other address in JSON can simply be replaced."""
 _JSON_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*+[{\["]')
 _ENCODED_START = re.compile(rb"\s*+[{\[%&\x1b]")
 # JSON lines, the data of a server-sent event, or an indented document among other text.
-_JSON_AMONG_LINES = re.compile(rb'\n(?:data:)?([{\[]\r?\n(?:[ \t].*+\n)*+[}\]]|[ \t]*+[{\["].*+)')
+_JSON_AMONG_LINES = re.compile(rb'\n(?:data:)?([{\[]\r?\n(?>[ \t].*+\n)*+[}\]]|[ \t]*+[{\["].*+)')
 _INDENTED_STRING = re.compile(rb'[ \t]++"')
 _TWO_OBJECTS = re.compile(rb"(\{.*+)\n\{")
 _PUNCTUATION = b'{}[],:" \t\r\n\xef\xbb\xbf'

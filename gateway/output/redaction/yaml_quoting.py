@@ -19,11 +19,11 @@ MAX_YAML_DEPTH = 100
 _FIRST_LINE = re.compile(rb"""(?:\xef\xbb\xbf)?\s*+(?:#|---|%YAML|- |(?:"[^"\n]*+"|[^\s:]++):\s)""")
 _BEFORE_A_VALUE = re.compile(rb"(?:^|[:?,-] |[&!]\S+ ) *\Z")
 _END_OF_LINE = re.compile(rb" *(?:[\r\n]|\Z| #)")
-_INDENTED_LINE = re.compile(rb"(?: *+\r?\n)++( ++)(?:(- )|(?![^\n]*?:\s)[^\s#])")  # One that holds no key.
+_INDENTED_LINE = re.compile(rb"(?> *+\r?\n)++( ++)(?:(- )|(?![^\n]*?:\s)[^\s#])")  # One that holds no key.
 # One that is not plainly closed soon after, on the same line.
 _OPEN_BRACKET = re.compile(rb"""[\[{](?![^\[\]{}'"#!\n]{0,256}+[\]}])""")
 _CLOSING_BRACKET = re.compile(rb"[^\[\]{}\n]{0,256}+[\]}]")
-_ANCHORS_AND_TAGS = re.compile(rb"(?:[&!]\S*+\s++)*+")
+_ANCHORS_AND_TAGS = re.compile(rb"(?>[&!]\S*+\s++)*+")
 _COLON = re.compile(rb" *:")
 # The parser counts characters. In a text of ASCII alone, those are positions in the bytes too.
 _AS_ASCII = bytes(range(128)) + b"x" * 128
