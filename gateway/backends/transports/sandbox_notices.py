@@ -13,6 +13,7 @@ from gateway.workers.in_flight import Reservation
 from gateway.workers.jobs import Payload
 
 _START_OF_TEXT = 86
+"""A result reads as a failure if so many characters of its first line say that it is one."""
 _LONG_REPLY = 1024
 """From this size on, it is quicker to see that a reply is no failure than to search it."""
 _WITHOUT_DETAILS = (
