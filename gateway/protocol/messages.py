@@ -1,5 +1,6 @@
 """JSON-RPC messages. They stay plain dictionaries, so that fields we do not know pass through."""
 
+from decimal import Decimal
 from gc import get_referents
 from typing import Any, Literal, TypeAlias
 
@@ -7,7 +8,7 @@ import msgspec
 
 from gateway.protocol.errors import RpcError
 from gateway.protocol.large_json import LargeJson, joined
-from gateway.protocol.numbers import decode_json
+from gateway.protocol.numbers import decimal_count, decode_json
 
 Json: TypeAlias = dict[str, Any]
 RequestId: TypeAlias = str | int
@@ -47,14 +48,17 @@ def decode(data: bytes | bytearray, max_depth: int = MAX_DEPTH) -> Any:
 
     A number that a float would round becomes a Decimal, which `encode` writes with the same digits.
     """
+    decimals_before = decimal_count.made
     try:
         value = decode_json(data)
     except RecursionError:
         raise ValueError(_TOO_DEEP) from None
     if len(data) < 4096 and data.count(b"{") + data.count(b"[") < max_depth:
         return value
-    level = [value]
+    level, may_hold_decimals = [value], decimal_count.made != decimals_before
     for _ in range(max_depth):
+        if may_hold_decimals:  # Since Python 3.13, a Decimal refers to its class, and so to all of memory.
+            level = [item for item in level if type(item) is not Decimal]
         level = get_referents(*level)  # The members of each list and object, at the speed of C.
         if not level:
             return value

@@ -1,5 +1,6 @@
 """Numbers keep their digits, and rules judge the number that is sent."""
 
+import gc
 import json
 from decimal import Decimal
 
@@ -27,6 +28,19 @@ def test_a_number_keeps_its_digits_in_a_message_of_any_shape(number, filler):
     data = f'[{filler}{{"n": {number}}}]'.encode()
     for write in (encode, canonical, as_text):
         assert exactly(write(decode(data))) == exactly(data)
+
+
+def test_the_check_of_depth_does_not_look_inside_a_decimal(monkeypatch):
+    """On Python 3.13 that would never end."""
+    looked_into = []
+
+    def watched(*values):
+        looked_into.extend(map(type, values))
+        return gc.get_referents(*(value for value in values if type(value) is not Decimal))
+
+    monkeypatch.setattr("gateway.protocol.messages.get_referents", watched)
+    assert decode(b'["%b", [%b]]' % (b"x" * 5000, LONG[0].encode()))[1] == [Decimal(LONG[0])]
+    assert set(looked_into) == {list, str}
 
 
 @settings(derandomize=True, max_examples=150, deadline=None, database=None)
