@@ -87,9 +87,10 @@ async def test_files_move_between_a_childs_own_folders_and_no_others(host, tmp_p
         os.chdir(sys.argv[1])
         os.makedirs('a/inner'), os.mkdir('b'), Path('a/inner/f').write_text('x')
         os.rename('a/inner/', 'b/inner'), os.link('b/inner/f', 'a/g')
-        result = [os.listdir('a'), os.listdir('b/inner')]
+        os.link('a/g', 'b/inner/i', src_dir_fd=os.open('.', 0), follow_symlinks=True)
+        result = [os.listdir('a'), sorted(os.listdir('b/inner'))]
     """)
-    assert moved == [["g"], ["f"]]
+    assert moved == [["g"], ["f", "i"]]
     for code in (
         f"os.rename('{readable}', 'h')",
         f"os.link('{readable}', 'h')",

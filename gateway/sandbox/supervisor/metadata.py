@@ -79,6 +79,8 @@ class Metadata:
         with pin_as_child(call, old_parent) as source, pin_as_child(call, new_parent) as target:
             call.require_waiting()
             is_link = call.name.startswith("link")
+            if is_link and not os.path.islink(os.path.join(os.fsencode(source.handle), old_name)):
+                flags &= ~_AT_SYMLINK_FOLLOW  # Python 3.14 always asks for that, with nothing to follow.
             # A link that is followed may lead anywhere, and a whiteout is a device.
             is_plain = not flags & (_AT_SYMLINK_FOLLOW | _AT_EMPTY_PATH if is_link else _RENAME_WHITEOUT)
             if not (is_plain and all(self._files.may_write(each.real_path) for each in (source, target))):
