@@ -2,9 +2,12 @@
 
 import ast
 import csv
+import html
 import io
+import itertools
 import json
 import pprint
+import re
 import shlex
 import sqlite3
 import subprocess
@@ -82,6 +85,72 @@ def test_a_secret_or_a_key_is_found_wherever_a_writer_folds_the_line(write, read
             redacted = redact.text(write({"note": f"{'w' * width} {value} and more"}))
             assert "Zq81" not in redacted and "QUJD" not in redacted
             assert read(redacted)["note"].endswith("] and more")
+
+
+def as_mail(text, **options):
+    return textwrap.fill(text, 72, break_long_words=False, **options).replace("\n", "\r\n")
+
+
+# Each writer folds long lines, and its reader gives back the text.
+FOLDINGS = {
+    "yaml": (lambda text: yaml.dump({"a": [{"b": text}]}), lambda text: yaml.safe_load(text)["a"][0]["b"]),
+    "yaml in quotes": (lambda text: yaml.dump([text], default_style='"'), lambda t: yaml.safe_load(t)[0]),
+    "yaml in brackets": (
+        lambda text: yaml.dump([text], default_flow_style=True),
+        lambda t: yaml.safe_load(t)[0],
+    ),
+    "pprint": (pprint.pformat, ast.literal_eval),
+    "mail": (as_mail, str),
+    "quoted mail": (lambda text: as_mail(text, subsequent_indent="> > "), lambda text: text.replace(">", "")),
+}
+CARRIERS = {"plain": (str, str), "json": (json.dumps, json.loads), "html": (html.escape, html.unescape)}
+NUMBERS_IN_GROUPS = [
+    ("credit_card", "4111 1111 1111 1111"),
+    ("credit_card", "3782 822463 10005"),
+    ("credit_card", "6200 0000 0000 0000 000"),
+    ("iban", "GB82 WEST 1234 5698 7654 32"),
+    ("iban", "DE89 3704 0044 0532 0130 00"),
+    ("phone", "+1 415 555 0132"),
+    ("phone", "+1 (415) 555-0132"),
+    ("phone", "(415) 555-0132"),
+]
+
+
+@pytest.mark.parametrize("folding", FOLDINGS)
+@pytest.mark.parametrize("carrier", CARRIERS)
+def test_a_number_in_groups_is_found_wherever_a_writer_folds_the_line(folding, carrier):
+    (write, read), (pack, unpack) = FOLDINGS[folding], CARRIERS[carrier]
+    for (name, number), width, start in itertools.product(NUMBERS_IN_GROUPS, range(35, 80), ["so", "it's"]):
+        words = f"{start} {'w' * width}"
+        written = write(f"{words} {number} was given to us, and 2 more")
+        for redact in (detecting(name), detecting("credit_card", "email", "iban", "phone")):
+            redacted = unpack(redact.text(pack(written)))
+            assert redacted.count("\n") == written.count("\n")
+            text = re.sub(r"(?:\S*\[redacted:\w+\]\s+)+", "MARK ", read(redacted))
+            assert text.split() == f"{words} MARK was given to us, and 2 more".split(), written
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "4111\n1111\n1111\n1111\n",
+        "ids:\n  4111\n  1111\n  1111\n  1111\n",
+        "in out\n4111 1111\n1111 1111\n",
+        "the sums are 4111 1111\n1111 1112",
+        "the sums are 4111 1111\n\n1111 1111",
+        "@@ -1 +1,2 @@\n+12 34\n 56 78 90",
+        "the score rose by +5\n2026-01-15 12:00 done",
+        "offset +1.5\n1700000000 17",
+    ],
+)
+def test_figures_on_separate_lines_are_not_taken_for_a_folded_number(text):
+    redact = detecting("credit_card", "iban", "phone")
+    assert redact.text(text) == text
+    assert redact.data([text, 1]) == [text, 1]
+
+
+def test_a_number_that_ends_its_line_does_not_take_a_figure_from_the_next():
+    assert detecting("phone").text("1. Ann +1 415 555 0132\n2. Bob") == "1. Ann [redacted:phone]\n2. Bob"
 
 
 @pytest.mark.parametrize("rest", ["wrote", "- the owner", "bob@example.com"])

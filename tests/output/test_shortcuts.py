@@ -6,6 +6,7 @@ import itertools
 import json
 import os
 import random
+import textwrap
 from urllib.parse import quote, quote_plus
 
 import pytest
@@ -201,6 +202,19 @@ def test_a_text_of_many_parts_is_redacted_as_by_the_general_search():
     lines = list(escaped_texts([value for values in VALUES.values() for value in values], 400))
     close_together, far_apart = ",".join(["é@,a%40b.cc,a@b.cc"] * 100), f"\n{'x' * 40}\n".join(lines)
     assert disagreements(redactor, [close_together, far_apart]) == []
+
+
+def test_folded_numbers_among_other_finds_are_found_as_by_the_general_search():
+    redactor = Redactor(frozenset(), tuple(map(Detector.parse, ["credit_card", "email", "iban", "phone"])))
+    randomness, samples = random.Random(5), []
+    words = [*VALUES["credit_card"], *VALUES["iban"], *VALUES["phone"], "a@b.cc", "so,", '"it"', "12", "é"]
+    for _ in range(int(600 * SCALE)):
+        text = " ".join(randomness.choices(words + ["and then"] * 20, k=randomness.randint(2, 30)))
+        text = textwrap.fill(
+            text, randomness.randint(20, 80), subsequent_indent=randomness.choice(["", "> "])
+        )
+        samples.append(randomness.choice([str, *ENCODERS])(text))
+    assert disagreements(redactor, samples) == []
 
 
 def test_addresses_in_documents_are_marked_as_by_the_general_rules(redactor, monkeypatch):

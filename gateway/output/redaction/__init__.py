@@ -6,6 +6,7 @@ A message then passes through these:
 - `redactor` walks its JSON, and hands each key and string to `text_search`.
 - `general_search` has `escapes` decode the text, and searches each layer with `secret_finder` and
   `detectors`. A match is called a find, and the `[redacted]` that replaces it is called a mark.
+  `folded_numbers` lets the detectors see a number that runs over two lines.
 - `marking` puts the marks into the original text, so that JSON in it still parses. `yaml_quoting` does the
   same for YAML.
 

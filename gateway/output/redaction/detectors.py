@@ -10,6 +10,7 @@ import msgspec
 import re2
 
 from gateway.config.reader import nearest
+from gateway.output.redaction.folded_numbers import FOLDED_PATTERNS, folded_spans
 from gateway.output.redaction.patterns import compiled
 
 OWN_PATTERN = "pattern"
@@ -234,6 +235,8 @@ class Detector(msgspec.Struct, frozen=True, order=True):
         yield from self._spans(data)
         if self.reads_plus_as_space and b"+" in data:
             yield from self._spans(data.replace(b"+", b" "))
+        if self.name in FOLDED_PATTERNS and b"\n" in data:
+            yield from folded_spans(self.name, data, self._spans)
 
     def _spans(self, data: bytes) -> Iterator[tuple[int, int]]:
         pattern, check = compiled(self.pattern, groups=self.name != OWN_PATTERN), _CHECKS.get(self.name)
@@ -275,8 +278,10 @@ def any_of(detectors: tuple[Detector, ...]) -> Callable[[bytes], bool]:
         return lambda data: False
     if any(r"\Q" in each.pattern for each in detectors):  # It may quote the patterns that follow.
         return lambda data: True
+    patterns = [each.pattern for each in detectors]
+    patterns += [FOLDED_PATTERNS[each.name] for each in detectors if each.name in FOLDED_PATTERNS]
     try:
-        search = compiled("|".join(f"(?:{each.pattern})" for each in detectors), groups=False).search
+        search = compiled("|".join(f"(?:{pattern})" for pattern in patterns), groups=False).search
     except re2.error:  # Patterns that are valid alone may be too large together.
         return lambda data: True
     if any(each.reads_plus_as_space for each in detectors):

@@ -2,7 +2,8 @@
 
 In `a,b,"card 4111%201111%201111%201111",c` only the part between the quotes is searched. A part ends at a
 line break, a quote or a comma. No escape holds one before its end, apart from a rare terminal code. Nor does
-a find, apart from a secret, a private key or an operator's pattern, which are not searched for in this way.
+a find, apart from a secret, a private key, a folded number or an operator's pattern, which are not searched
+for in this way.
 """
 
 import re

@@ -7,8 +7,10 @@ from typing import Any
 from gateway.output.redaction.detectors import CLUES, OWN_PATTERN, PRIVATE_KEY_CLUE, Detector
 from gateway.output.redaction.escapes import ESCAPED_LETTER, CheckTime, Edit, may_have_escapes, views_of
 from gateway.output.redaction.excerpts import Excerpt, clue_finder, excerpt_around
+from gateway.output.redaction.folded_numbers import FOLDED_CLUES
 from gateway.output.redaction.general_search import GeneralSearch
 from gateway.output.redaction.marking import ADDRESS_NEEDS_CARE, marked, may_be_yaml
+from gateway.output.redaction.patterns import compiled_for_bytes
 from gateway.output.redaction.plain_addresses import (
     NOT_PLAIN,
     are_all_plain,
@@ -46,7 +48,8 @@ class TextSearch:
     """Redacts single texts, for one set of secrets and detectors.
 
     Most built-in detectors find a short value, so they search only an excerpt around their clues. A secret,
-    a private key or an operator's pattern can span any number of lines, so these search the whole text.
+    a private key or an operator's pattern can span any number of lines, so these search the whole text. So do
+    the others where a number may be folded, since an excerpt can lack the words before it.
     """
 
     def __init__(self, secrets: SecretSet, detectors: Sequence[Detector]) -> None:
@@ -63,6 +66,9 @@ class TextSearch:
         self._in_excerpt_but_addresses = GeneralSearch((), [each for each in short if each.name != "email"])
         self._in_whole = GeneralSearch(secrets.finders, [each for each in detectors if each not in short])
         self._clues = "|".join([ESCAPED_LETTER, *sorted(CLUES[each.name] for each in short)])
+        self._folded_clues = "|".join(FOLDED_CLUES[name] for name in sorted(names) if name in FOLDED_CLUES)
+        if self._folded_clues:
+            self._clues += f"|{self._folded_clues}"
         if self._finds_addresses:
             self._clues += f"|{NOT_PLAIN}"
         self._first_clues = f"{self._clues}|{ADDRESS_NEEDS_CARE}" if self._finds_addresses else self._clues
@@ -106,6 +112,8 @@ class TextSearch:
         if first:
             check_time()
             excerpt = excerpt_around(clue_finder(self._clues), text, first.start(), check_time)
+        if excerpt and not excerpt.is_whole and self._shows_folded_number(excerpt.views[0].text):
+            excerpt = Excerpt(text, [(0, len(text))], check_time)
         if excerpt and not searches_whole:  # Escaped letters may have hidden a secret or a key.
             searches_whole = any(self._shows_long_value(view.text) for view in excerpt.views[1:])
 
@@ -129,6 +137,9 @@ class TextSearch:
         else:
             search, plain = self._in_excerpt, excerpt.rest()
         return excerpt.finds(search, check_time) + plain_addresses(plain, check_time)
+
+    def _shows_folded_number(self, text: bytes) -> bool:
+        return bool(self._folded_clues and compiled_for_bytes(self._folded_clues).search(text))
 
     def _shows_long_value(self, text: bytes, has_escapes: bool = True) -> bool:
         return self._secrets.show_in(text, has_escapes=has_escapes) or self.shows_private_key(text)
