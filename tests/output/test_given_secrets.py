@@ -359,6 +359,18 @@ def test_a_files_name_or_a_plain_option_is_no_secret(redactor_with, name, value)
     assert redactor_with(env={name: value}).given == frozenset()
 
 
+@pytest.mark.parametrize(
+    "args", [["-u", "LOGIN"], ["--user", "LOGIN"], ["--user=LOGIN"], ["-c", "exec server -u 'LOGIN' -v"]]
+)
+def test_a_password_beside_a_users_name_is_a_secret_and_a_group_or_port_is_not(redactor_with, args):
+    def given(login):
+        return redactor_with(args=[arg.replace("LOGIN", login) for arg in args])
+
+    assert given(f"admin:{SECRET}").text(f"admin was refused: {SECRET}") == f"admin was refused: {MARK}"
+    for login in ("node:node", "1000660000:1000660000", "localhost:8080", "http://db.test/a1b2c3d4e5"):
+        assert given(login).given == frozenset()
+
+
 def test_what_a_child_holds_outlasts_any_number_of_rotations(secrets_with, tmp_path, monkeypatch):
     monkeypatch.setattr(template, "SECRET_FILE_SECONDS", 0)
     secrets = secrets_with(env={"API_TOKEN": "${file:{user}}"})

@@ -43,6 +43,8 @@ _DRIVER_LOGINS = (
     re.compile(r"(?:^|jdbc:oracle:\w++:)(\w++)/([^\s/@]++)@(?://|\(|[\w.-]++:\d++[:/])"),
 )
 _LOGIN = re.compile(r"([\w.@+-]++)(?::(?!//)|(?<=^neo4j)/)(\S+)")
+# As curl takes it. Docker takes a user and a group in the same form, and those may be long numbers.
+_USER_OPTION = re.compile(r"""(?<!\S)(?:-u|--user)[ =]["']?([^\s"':]++:(?!\d++(?![^\s"']))[^\s"']++)""")
 # The frame of a key, a line of a key (which the finder knows), or a line of a structured file.
 _NO_SECRET_LINE = re.compile(r"""-----.*|[A-Za-z0-9+/]{32,}=*|[#\[{}\]].*|.*?(?::(?:\s|$)|=(?!=*$)|":).*""")
 _KNOWN_FORMS = tuple(map(Detector.parse, ("api_key", "jwt", "private_key")))
@@ -107,6 +109,8 @@ def secrets_in(
     found, claims = set(_inside(value)), set()
     if ";" in value:  # The name may be the first of a connection string's.
         found.update(_inside(f"{name}={value}"))
+    for login in _USER_OPTION.findall(f"{name} {value}"):
+        found.update(_parts_of_credential("--user", login))
     if value.startswith(("http://", "https://")) and (is_endpoint or declared or "hook" in name.lower()):
         with contextlib.suppress(ValueError):
             found.update(filter(LONG_RANDOM.fullmatch, urlsplit(value).path.split("/")))
