@@ -160,6 +160,14 @@ def test_yaml_parses_when_a_value_is_folded_just_after_a_mark(rest):
     assert redacted == json.loads(detecting("email").text(json.dumps(document)))
 
 
+@pytest.mark.parametrize("before", ["!!str", "&a !!str", "!!str &a", "!<tag:yaml.org,2002:str>", "!!str\n "])
+@pytest.mark.parametrize("form", ["to: {}\nnext: 1\n", "- {}\n- 1\n", "to: [{}]\nnext: 1\n"])
+def test_a_yaml_value_with_a_tag_is_still_a_string(before, form):
+    document = form.format(f"{before} ann@example.com")
+    expected = yaml.safe_load(form.format("'[redacted:email]'"))
+    assert yaml.safe_load(detecting("email").text(document)) == expected
+
+
 def test_a_number_in_groups_is_found_after_a_shell_has_escaped_its_spaces():
     text = by_bash('printf %q "$1"', "pay 4111 1111 1111 1111 now")
     assert detecting("credit_card").text(text) == r"pay\ [redacted:credit_card]\ now"

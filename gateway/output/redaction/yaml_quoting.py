@@ -18,6 +18,7 @@ MAX_YAML_DEPTH = 100
 
 _FIRST_LINE = re.compile(rb"""(?:\xef\xbb\xbf)?\s*+(?:#|---|%YAML|- |(?:"[^"\n]*+"|[^\s:]++):\s)""")
 _BEFORE_A_VALUE = re.compile(rb"(?:^|[:?,-] |[&!]\S+ ) *\Z")
+_TAG = re.compile(rb"!(?<![^\s\[{,]!)[!<\w]")
 _END_OF_LINE = re.compile(rb" *(?:[\r\n]|\Z| #)")
 _INDENTED_LINE = re.compile(rb"(?> *+\r?\n)++( ++)(?:(- )|(?![^\n]*?:\s)[^\s#])")  # One that holds no key.
 # One that is not plainly closed soon after, on the same line.
@@ -46,6 +47,8 @@ def with_yaml_quotes(text: bytes, edits: list[Edit], check_time: CheckTime) -> l
 
 def _may_break(text: bytes, edits: list[Edit]) -> bool:
     """A quick test, which spares most texts the parser."""
+    if _TAG.search(text):
+        return True
     has_brackets = b"[" in text or b"{" in text
     if has_brackets and _OPEN_BRACKET.search(text):
         return True
@@ -73,13 +76,13 @@ def _ends_value(text: bytes, end: int) -> bool:
 
 def _quotes(text: bytes, edits: list[Edit], check_time: CheckTime) -> Iterator[Edit]:
     key_numbers: dict[bytes, int] = {}
-    for start, end, is_in_brackets in _unquoted_scalars(text, check_time):
+    for start, end, is_in_brackets, has_tag in _unquoted_scalars(text, check_time):
         inside = edits[bisect_left(edits, (start,)) : bisect_left(edits, (end,))]
         if not inside or inside[-1][1] > end or inside[0][2].startswith(b'"'):
             continue
         is_key = _COLON.match(text, end)
-        if inside[0][:2] == (start, end) and not is_key:
-            continue  # A mark alone parses, as a list.
+        if inside[0][:2] == (start, end) and not is_key and not has_tag:
+            continue  # A mark alone parses, as a list. A tag such as `!!str` would not fit a list.
         if inside[0][0] > start and not is_in_brackets:
             continue  # So does a bracket further on in a value.
         yield start, start, b"'"
@@ -97,8 +100,11 @@ def _doubled_apostrophes(text: bytes, start: int, end: int, edits: list[Edit]) -
         start = edit_end
 
 
-def _unquoted_scalars(text: bytes, check_time: CheckTime) -> Iterator[tuple[int, int, bool]]:
-    """The start and end of each, and whether it is within `[]` or `{}`. Raises YAMLError."""
+def _unquoted_scalars(text: bytes, check_time: CheckTime) -> Iterator[tuple[int, int, bool, bool]]:
+    """The start and end of each, whether it is within `[]` or `{}`, and whether it has a tag.
+
+    Raises YAMLError.
+    """
     in_brackets: list[bool] = []  # For each list and mapping that is open.
     for event in yaml.parse(text.translate(_AS_ASCII), yaml.CSafeLoader):
         check_time()
@@ -113,4 +119,4 @@ def _unquoted_scalars(text: bytes, check_time: CheckTime) -> Iterator[tuple[int,
             start, end = event.start_mark.index, event.end_mark.index
             if prefix := _ANCHORS_AND_TAGS.match(text, start, end):
                 start = prefix.end()
-            yield start, end, in_brackets[-1]
+            yield start, end, in_brackets[-1], event.tag is not None
