@@ -21,14 +21,11 @@ import yaml
 from gateway.output.redaction.detectors import Detector
 from gateway.output.redaction.redactor import MARK, redactor
 from gateway.output.redaction.secret_finder import BESIDE
+from tests.output.test_redaction import detecting
 
 BEGIN, END = "-----BEGIN RSA PRIVATE KEY-----", "-----END RSA PRIVATE KEY-----"
 LINE = "QUJD+/Ef" * 8
 KEY_MARK = "[redacted:private_key]"
-
-
-def detecting(*names):
-    return redactor(frozenset(), tuple(map(Detector.parse, names)))
 
 
 def as_csv(text):

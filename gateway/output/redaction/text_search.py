@@ -24,7 +24,8 @@ _SHORT_TEXT = 1024
 _LONGEST_SCAN_ON_LOOP = 32 * 2**10
 """A scan for clues cannot be interrupted, and on text that was made to be slow it takes 0.6 ms a KiB."""
 _WORDS_IN_DATA = r'"blob":|"mimeType":|;base64,|"uri":|\[redacted'
-"""JSON with one of these may have to be redacted value by value."""
+"""JSON with one of these may have to be redacted value by value. `_MessageWalk._whole` in redactor.py looks
+for them only if this matches, so a word that is added there must be added here."""
 
 
 class SecretSet:
