@@ -4,7 +4,7 @@
 #
 #   git:
 #     command: uvx
-#     args: [mcp-server-git]
+#     args: [--with, "gitpython<3.3", mcp-server-git]    # later versions need Git 2.52
 #     isolation: tenant
 #     sandbox: {write: ["${REPOS_ROOT:-/srv/repos}/{tenant}"]}
 backend: git

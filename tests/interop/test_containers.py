@@ -204,8 +204,9 @@ async def test_npx_and_uvx_backends_need_only_an_edit_of_the_config(stack, http)
     stack.new.execute("gateway", "git", "init", "--initial-branch=trunk", "/tmp/repository")
     memory = {"command": "npx", "args": ["-y", "@modelcontextprotocol/server-memory"]}
     stack.new.add_backend("memory", memory | {"env": {"MEMORY_FILE_PATH": "{data}/memory.jsonl"}})
-    git = {"command": "uvx", "args": ["mcp-server-git"], "sandbox": {"write": ["/tmp/repository"]}}
-    stack.new.add_backend("git", git)
+    # As docs/recipes.md has it, since the image's Git is too old for a later GitPython.
+    git = {"command": "uvx", "args": ["--with", "gitpython<3.3", "mcp-server-git"]}
+    stack.new.add_backend("git", git | {"sandbox": {"write": ["/tmp/repository"]}})
     client = await connect(http, stack.token)
     await until_listed(client, "memory_read_graph", "git_git_status")
     entity = {"name": "Ada", "entityType": "person", "observations": []}

@@ -5,6 +5,8 @@ version: 2026.10.19
 was_run: true
 keeps_state: false
 network: false
+# GitPython 3.3 refuses a Git older than 2.52, such as that of Debian 13 and so of the gateway's image.
+uvx_options: [--with, "gitpython<3.3"]
 folders: {options: [--repository, -r], hidden: [.git, .gitignore, .gitattributes]}
 
 arguments:
