@@ -125,7 +125,12 @@ class Podman(Engine):
         return ["nsenter", f"--target={self._pid}", "--net", "--mount", "--pid"]
 
     def attempt(self, *command):
-        return super().attempt(*self._entering(), *command)
+        done = super().attempt(*self._entering(), *command)
+        # Now and then, Podman loses the folder into which it is unpacking a layer (its issue 29641).
+        # An import or a build that failed in that way has stored no image, and can simply run again.
+        if done.returncode != 0 and "unpacking failed" in done.stderr:
+            done = super().attempt(*self._entering(), *command)
+        return done
 
     def build(self, context, tag, *options):
         limits = ["--ulimit=nproc=8192", "--ulimit=nofile=4096"]
