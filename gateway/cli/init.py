@@ -77,6 +77,7 @@ def _add_policies(config: Path, *, use_recipes: bool) -> bool:
     recipes = recipes_in_config(config) if use_recipes else {}
     for backend, applied in recipes.items():
         if backend in inventories:
+            applied.make_folders()
             _print_recipe(backend, applied, f"Add this to its entry in {config}")
     return _write_policies(config, inventories, recipes)
 

@@ -61,8 +61,7 @@ def add_backend(
         original.decode(), name, new.backends[name]
     )  # A name that is taken must fail before any start.
     for applied in new.recipes.values():
-        for folder in applied.new_folders:
-            folder.mkdir(exist_ok=True)
+        applied.make_folders()
     # Relative paths in a config start from its folder, so the copy is beside it.
     with tempfile.NamedTemporaryFile(dir=settings.file.parent, prefix=".draft-", suffix=".yaml") as file:
         draft = Path(file.name)

@@ -13,7 +13,7 @@ from gateway.ops.init.config_file import import_config
 from gateway.ops.init.recipes.applying import apply_recipe, recipes_in_config
 from gateway.ops.init.recipes.library import all_recipes, find_recipe
 from gateway.ops.init.sources import ServerSource, read_source
-from gateway.ops.init.starter import policy_text
+from gateway.ops.init.starter import config_text, policy_text
 from gateway.ops.init.tool_filters import ToolFilter
 from gateway.ops.inventory import Inventory
 from tests.policy.helpers import run, tool
@@ -168,3 +168,15 @@ def test_init_says_what_it_applies_and_edits_no_existing_config(tmp_path):
     assert "gateway.yaml: sandbox: {network: false}, isolation: tenant" in output
     assert config.read_text() == before
     assert "convert_time: {private: false}" in (tmp_path / "policies/t.yaml").read_text()
+
+
+def test_init_makes_a_recipes_folder_for_an_entry_that_was_written_by_hand(tmp_path):
+    server = tmp_path / "markitdown-mcp"
+    server.write_text(f"#!/bin/sh\nexec {sys.executable} -m mcp_server_time\n")
+    server.chmod(0o755)
+    config = tmp_path / "gateway.yaml"
+    backends = {"files": {"command": str(server), "sandbox": "off"}}
+    config.write_text(config_text(backends, {}))
+    result = run("init", config)
+    assert "files: using the recipe for markitdown." in result.output, result.output
+    assert (tmp_path / "documents").is_dir()

@@ -43,8 +43,7 @@ class NewConfig:
         with self.path.open(mode, encoding="utf-8") as file:
             file.write(_mark_for(text) + text)
         for applied in self.recipes.values():
-            for folder in applied.new_folders:
-                folder.mkdir(exist_ok=True)
+            applied.make_folders()
 
     def switch_transport(self, name: str) -> None:
         """Changes a backend from Streamable HTTP to HTTP+SSE, or back."""

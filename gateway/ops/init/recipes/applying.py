@@ -45,8 +45,7 @@ class AppliedRecipe:
         self.notes = [recipe.note] if recipe.note else []
         self.folders: list[str] = []
         """The folders that the server works in, as they are written in a policy."""
-        self.new_folders: list[Path] = []
-        """Those that have to be made."""
+        self._new_folders: list[Path] = []
         self._original = entry
         self._config_folder = config_folder
         self._cwd = config_folder / os.path.expanduser(self._filled(entry.get("cwd", "")))
@@ -73,6 +72,11 @@ class AppliedRecipe:
     def changes(self) -> Json:
         """The keys of the entry that the recipe has changed, with their new values."""
         return {key: value for key, value in self.entry.items() if self._original.get(key) != value}
+
+    def make_folders(self) -> None:
+        """Makes the folders that the recipe itself has chosen for the server. Raises OSError."""
+        for folder in self._new_folders:
+            folder.mkdir(exist_ok=True)
 
     def _place_file(self, file: OwnFile) -> None:
         given = self._value_of(file)
@@ -116,7 +120,7 @@ class AppliedRecipe:
 
     def _find_folders(self, folders: Folders) -> None:
         if folders.create:
-            self.new_folders.append(self._config_folder / folders.create)
+            self._new_folders.append(self._config_folder / folders.create)
             self.folders = [str(self._config_folder / folders.create)]
             self._allow("read", folders.create)
             return
