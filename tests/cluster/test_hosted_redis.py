@@ -177,6 +177,17 @@ async def test_a_redis_that_may_evict_anything_is_not_used_until_that_changes(re
     assert not store.is_unsafe
 
 
+async def test_check_asks_the_node_of_a_cluster_that_holds_the_keys(redis_cluster, tmp_path):
+    owner, named = await redis_cluster(2)
+    gateway = Gateway(tmp_path / "gateway", {}, redis=named.url, secret=SECRET)
+    await gateway.close()
+    assert gateway.run("check", "--live").returncode == 0
+    owner.client.config_set("maxmemory-policy", "allkeys-lru")
+    refused = gateway.run("check", "--live")
+    assert refused.returncode == 1
+    assert "redis: error: its maxmemory-policy is allkeys-lru" in refused.stdout
+
+
 async def test_serve_and_check_refuse_a_redis_that_may_evict_anything(redis_server, tmp_path):
     server = await redis_server("maxmemory-policy allkeys-lru")
     gateway = Gateway(tmp_path / "gateway", {}, redis=server.url, secret=SECRET)
