@@ -5,6 +5,7 @@ import gc
 import json
 import logging
 import random
+import shlex
 import textwrap
 
 import pytest
@@ -359,16 +360,59 @@ def test_a_files_name_or_a_plain_option_is_no_secret(redactor_with, name, value)
     assert redactor_with(env={name: value}).given == frozenset()
 
 
-@pytest.mark.parametrize(
-    "args", [["-u", "LOGIN"], ["--user", "LOGIN"], ["--user=LOGIN"], ["-c", "exec server -u 'LOGIN' -v"]]
-)
-def test_a_password_beside_a_users_name_is_a_secret_and_a_group_or_port_is_not(redactor_with, args):
-    def given(login):
-        return redactor_with(args=[arg.replace("LOGIN", login) for arg in args])
+def ways_to_give(login):
+    yield from (["-u", login], ["--user", login], [f"--user={login}"], ["-su", login])
+    for rest in ("", " -v", "; exit", "|jq", "&&jq", ">out"):
+        yield ["-c", f"curl -u {shlex.quote(login)}{rest}"]
+    yield ["-c", f"echo $(curl -fsSu {shlex.quote(login)})"]
+    user, _, password = login.partition(":")
+    yield ["-c", f"curl --user {shlex.quote(user)}:{shlex.quote(password)}"]
 
-    assert given(f"admin:{SECRET}").text(f"admin was refused: {SECRET}") == f"admin was refused: {MARK}"
-    for login in ("node:node", "1000660000:1000660000", "localhost:8080", "http://db.test/a1b2c3d4e5"):
-        assert given(login).given == frozenset()
+
+@pytest.mark.parametrize("user", ["admin", "ann@example.com/token", "CORP\\ann", "system", ""])
+@pytest.mark.parametrize("password", [SECRET, "Summer2024", "hunter2", "it's a; secret", "8675309123"])
+def test_a_password_in_a_user_option_is_a_secret(redactor_with, user, password):
+    basic = base64.b64encode(f"{user}:{password}".encode()).decode()
+    for args in ways_to_give(f"{user}:{password}"):
+        assert redactor_with(args=args).text(f"bad {password}, {basic}") == f"bad {MARK}, {MARK}", args
+
+
+@pytest.mark.parametrize("password", ["", "X"])
+def test_a_key_in_place_of_the_users_name_is_a_secret(redactor_with, password):
+    for args in ways_to_give(f"x8Kq2Zp0aB77:{password}"):
+        assert redactor_with(args=args).text("bad x8Kq2Zp0aB77 X") == f"bad {MARK} X", args
+
+
+def test_a_short_word_in_a_user_option_is_a_secret_beside_the_user(redactor_with):
+    redact = redactor_with(args=["-u", "admin:changeme"])
+    assert redact.text("admin:changeme, so changeme") == f"admin:{MARK}, so changeme"
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "node:node",
+        "nobody:nogroup",
+        "1000660000:1000660001",
+        "$UID:$GID",
+        "$(id -u):$(id -g)",
+        "+%H:%M",
+        "localhost:8080",
+        "kafka1:9092,kafka2:9092",
+        "db:5432/app?sslmode=disable",
+        "http://db.test/a1b2c3d4e5",
+        "jdbc:h2:mem:testdb",
+        "file:data.db?mode=ro",
+        "git@git.test:team/tools.git",
+        "backup:/var/lib/app",
+        "system:serviceaccount:default:mcp",
+        "arn:aws:iam::123456789012:user/ann",
+        "C:\\mcp\\server.py",
+    ],
+)
+def test_a_group_an_address_or_a_path_in_a_user_option_is_no_secret(redactor_with, value):
+    for args in ways_to_give(value):
+        assert redactor_with(args=args).given == frozenset(), args
 
 
 def test_what_a_child_holds_outlasts_any_number_of_rotations(secrets_with, tmp_path, monkeypatch):

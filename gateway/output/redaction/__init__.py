@@ -1,7 +1,7 @@
 """Takes secrets, and what a policy's detectors find, out of what a backend sends.
 
 `given_secrets` picks the secrets from a backend's settings, and `secret_names` judges each name and value.
-A message then passes through these:
+`user_option` reads the logins that follow `-u`. A message then passes through these:
 
 - `redactor` walks its JSON, and hands each key and string to `text_search`.
 - `general_search` has `escapes` decode the text, and searches each layer with `secret_finder` and

@@ -20,6 +20,7 @@ from gateway.output.redaction.secret_names import (
     meaning_of,
     names_a_secret_claim,
 )
+from gateway.output.redaction.user_option import logins_in
 
 MIN_DECLARED = 4
 """A shorter value that the operator calls a secret is redacted only beside its name."""
@@ -43,8 +44,6 @@ _DRIVER_LOGINS = (
     re.compile(r"(?:^|jdbc:oracle:\w++:)(\w++)/([^\s/@]++)@(?://|\(|[\w.-]++:\d++[:/])"),
 )
 _LOGIN = re.compile(r"([\w.@+-]++)(?::(?!//)|(?<=^neo4j)/)(\S+)")
-# As curl takes it. Docker takes a user and a group in the same form, and those may be long numbers.
-_USER_OPTION = re.compile(r"""(?<!\S)(?:-u|--user)[ =]["']?([^\s"':]++:(?!\d++(?![^\s"']))[^\s"']++)""")
 # The frame of a key, a line of a key (which the finder knows), or a line of a structured file.
 _NO_SECRET_LINE = re.compile(r"""-----.*|[A-Za-z0-9+/]{32,}=*|[#\[{}\]].*|.*?(?::(?:\s|$)|=(?!=*$)|":).*""")
 _KNOWN_FORMS = tuple(map(Detector.parse, ("api_key", "jwt", "private_key")))
@@ -109,8 +108,8 @@ def secrets_in(
     found, claims = set(_inside(value)), set()
     if ";" in value:  # The name may be the first of a connection string's.
         found.update(_inside(f"{name}={value}"))
-    for login in _USER_OPTION.findall(f"{name} {value}"):
-        found.update(_parts_of_credential("--user", login))
+    for user, password in logins_in(name, value):
+        found.update(_in_login(user, password))
     if value.startswith(("http://", "https://")) and (is_endpoint or declared or "hook" in name.lower()):
         with contextlib.suppress(ValueError):
             found.update(filter(LONG_RANDOM.fullmatch, urlsplit(value).path.split("/")))
@@ -170,6 +169,23 @@ def _parts_of_credential(name: str, value: str) -> Iterator[str]:
         yield from (_secret(name, key) for key in keys if is_secret(name, key, Meaning.UNLIKELY))
 
 
+def _in_login(user: str, password: str) -> Iterator[str]:
+    """Some services take a key as the user's name, with an empty password or an `X`."""
+    has_password = len(password) > 1 and is_secret("password", password, Meaning.PASSWORD)
+    is_key = LONG_RANDOM.fullmatch(user) or (len(password) <= 1 and is_secret("user", user, Meaning.UNLIKELY))
+    if has_password:
+        yield _secret(user or "user", password)
+    if is_key:
+        yield user
+    if has_password or is_key:
+        yield _as_basic(f"{user}:{password}")
+
+
+def _as_basic(login: str) -> str:
+    """As it stands in an `Authorization` header, which a backend may print."""
+    return base64.b64encode(login.encode(errors="replace")).decode()
+
+
 def _inside(value: str) -> Iterator[str]:
     """Secrets within a URL, an option, a header line, a connection string or JSON."""
     fields = _FIELD.findall(value) if ";" in value else []
@@ -183,7 +199,7 @@ def _inside(value: str) -> Iterator[str]:
     for user, password in {*_USER_INFO.findall(value), *_UNESCAPED_USER_INFO.findall(value)}:
         if password:
             yield from (_secret(f"://{user}", text) for text in {password, unquote(password)})
-            yield base64.b64encode(unquote(f"{user}:{password}").encode()).decode()
+            yield _as_basic(unquote(f"{user}:{password}"))
         if LONG_RANDOM.fullmatch(user):
             yield user
     if value.lower().startswith("bearer "):
