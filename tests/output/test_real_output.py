@@ -138,12 +138,27 @@ def test_a_number_in_groups_is_found_wherever_a_writer_folds_the_line(folding, c
         "@@ -1 +1,2 @@\n+12 34\n 56 78 90",
         "the score rose by +5\n2026-01-15 12:00 done",
         "offset +1.5\n1700000000 17",
+        "2026-01-15 12:00:00 INFO queue +12 340\n2026-01-15 12:00:01 INFO done\n",
+        "12:00:00 queue +12 340 17\n12:00:01 done\n",
+        "1700000000 200 delta +5\n1700000060 200 delta +7\n",
+        "2026-01-13 web 3891 4584 8530\n2026-01-14 web 4373 1352 7818",
+        "day\tin out\n1\t4111 1111\n1111 1111\n",
     ],
 )
 def test_figures_on_separate_lines_are_not_taken_for_a_folded_number(text):
     redact = detecting("credit_card", "iban", "phone")
     assert redact.text(text) == text
     assert redact.data([text, 1]) == [text, 1]
+
+
+@pytest.mark.parametrize(
+    "before", ["note:\t", 'note: "order 1042\\\n  \\ came 2 days late. Card: ', "item 12\\, 3 paid by "]
+)
+@pytest.mark.parametrize("fold", ["\n", "\\\n  \\ "])
+def test_a_folded_number_is_found_whatever_words_precede_it(before, fold):
+    mark = "[redacted:credit_card]"
+    redacted = detecting("credit_card").text(f"{before}4111 1111{fold}1111 1111 today")
+    assert redacted == f"{before}{mark}{fold}{mark} today"
 
 
 def test_a_number_that_ends_its_line_does_not_take_a_figure_from_the_next():
@@ -157,12 +172,28 @@ def test_yaml_parses_when_a_value_is_folded_just_after_a_mark(rest):
     assert redacted == json.loads(detecting("email").text(json.dumps(document)))
 
 
-@pytest.mark.parametrize("before", ["!!str", "&a !!str", "!!str &a", "!<tag:yaml.org,2002:str>", "!!str\n "])
-@pytest.mark.parametrize("form", ["to: {}\nnext: 1\n", "- {}\n- 1\n", "to: [{}]\nnext: 1\n"])
+@pytest.mark.parametrize(
+    "before", ["!!str", "&a !!str", "!!str &a", "!<tag:yaml.org,2002:str>", "!!str\n ", "!!str # c\n "]
+)
+@pytest.mark.parametrize("form", ["to: {}\nnext: 1\n", "- {}\n- 1\n", "to: [{}]\nnext: 1\n", "--- {}\n"])
 def test_a_yaml_value_with_a_tag_is_still_a_string(before, form):
     document = form.format(f"{before} ann@example.com")
     expected = yaml.safe_load(form.format("'[redacted:email]'"))
     assert yaml.safe_load(detecting("email").text(document)) == expected
+
+
+@pytest.mark.parametrize("number", [4111111111111111, 4111111111111111.0])
+@pytest.mark.parametrize("style", [{"default_style": '"'}, {"default_style": "|"}, {"canonical": True}])
+def test_a_yaml_number_with_a_tag_becomes_a_string(number, style):
+    redacted = yaml.safe_load(detecting("credit_card").text(yaml.dump({"card": number, "n": 1}, **style)))
+    assert redacted["card"].startswith("[redacted:credit_card]")
+    assert redacted["n"] == 1
+
+
+@pytest.mark.parametrize("before", ["!!int", "&a !!int", "!!int &a", "!<tag:yaml.org,2002:int>"])
+def test_a_yaml_number_with_a_tag_and_no_quotes_becomes_a_string(before):
+    redacted = detecting("credit_card").text(f"card: {before} 4111111111111111\nn: !!int 1\n")
+    assert yaml.safe_load(redacted) == {"card": "[redacted:credit_card]", "n": 1}
 
 
 def test_a_number_in_groups_is_found_after_a_shell_has_escaped_its_spaces():

@@ -35,7 +35,7 @@ _SHAPES = {
         r"\(\d{3}\)FOLD\d{3}[.-]\d{4}",
     ),
 }
-_AFTER_WORDS = r"[^\d\s.+-][\d .+-]*"
+_AFTER_WORDS = r"[^\d\s.+-][\d \t.+-]*"
 """A line that holds only figures is a row of a table, and was not folded."""
 
 
@@ -49,6 +49,9 @@ FOLDED_PATTERNS = {name: f"{_AFTER_WORDS}(?:{_any_shape(name, _FOLD)})" for name
 FOLDED_CLUES = {name: _any_shape(name, _ESCAPED_FOLD) for name in _SHAPES}
 """Patterns of bytes, for text that has not been decoded."""
 
+_TIME_STAMP = re.compile(rb"(?:19|20)\d\d[-/]\d\d[-/]\d\d\D|\d\d?:\d\d|1\d{9}(?:\d{3})?\b")
+"""A line that begins with one is the next entry of a log or a table."""
+
 _REACH = 64
 """More bytes than the longest number has, which is an IBAN in nine groups."""
 
@@ -61,6 +64,8 @@ def folded_spans(name: str, data: bytes, spans_in: Callable[[bytes], Iterator[Sp
         before = data[max(fold.start() - _REACH, 0) : fold.start()]
         joined, cut = before + b" " + data[fold.end() : fold.end() + _REACH], len(before)
         yield fold.start(), fold.start()  # An empty span lets the caller check the time.
+        if _TIME_STAMP.match(data, fold.end()):
+            continue
         for start, end in spans_in(joined):
             # If the first line holds a whole number, the next is as likely to begin with another figure.
             if start < cut < end and (start, cut) not in spans_in(before):

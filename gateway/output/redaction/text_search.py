@@ -113,7 +113,7 @@ class TextSearch:
         if first:
             check_time()
             excerpt = excerpt_around(clue_finder(self._clues), text, first.start(), check_time)
-        if excerpt and not excerpt.is_whole and self._shows_folded_number(excerpt.views[0].text):
+        if excerpt and not excerpt.is_whole and self._shows_folded_number(text):
             excerpt = Excerpt(text, [(0, len(text))], check_time)
         if excerpt and not searches_whole:  # Escaped letters may have hidden a secret or a key.
             searches_whole = any(self._shows_long_value(view.text) for view in excerpt.views[1:])

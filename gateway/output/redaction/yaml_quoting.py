@@ -24,7 +24,8 @@ _INDENTED_LINE = re.compile(rb"(?> *+\r?\n)++( ++)(?:(- )|(?![^\n]*?:\s)[^\s#])"
 # One that is not plainly closed soon after, on the same line.
 _OPEN_BRACKET = re.compile(rb"""[\[{](?![^\[\]{}'"#!\n]{0,256}+[\]}])""")
 _CLOSING_BRACKET = re.compile(rb"[^\[\]{}\n]{0,256}+[\]}]")
-_ANCHORS_AND_TAGS = re.compile(rb"(?>[&!]\S*+\s++)*+")
+_ANCHORS_AND_TAGS = re.compile(rb"(?>(?:(!\S*+)|&\S*+)\s++(?>#.*+\s++)*+)*")
+_TAGS_THAT_FIT_NO_MARK = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "timestamp", "binary")}
 _COLON = re.compile(rb" *:")
 # The parser counts characters. In a text of ASCII alone, those are positions in the bytes too.
 _AS_ASCII = bytes(range(128)) + b"x" * 128
@@ -76,12 +77,24 @@ def _ends_value(text: bytes, end: int) -> bool:
 
 def _quotes(text: bytes, edits: list[Edit], check_time: CheckTime) -> Iterator[Edit]:
     key_numbers: dict[bytes, int] = {}
-    for start, end, is_in_brackets, has_tag in _unquoted_scalars(text, check_time):
-        inside = edits[bisect_left(edits, (start,)) : bisect_left(edits, (end,))]
-        if not inside or inside[-1][1] > end or inside[0][2].startswith(b'"'):
+    for scalar, is_in_brackets in _scalars(text, check_time):
+        assert scalar.start_mark and scalar.end_mark
+        first, end = scalar.start_mark.index, scalar.end_mark.index
+        inside = edits[bisect_left(edits, (first,)) : bisect_left(edits, (end,))]
+        if not inside:
+            continue
+        prefix = _ANCHORS_AND_TAGS.match(text, first, end)
+        assert prefix
+        start = prefix.end()
+        inside = inside[bisect_left(inside, (start,)) :]
+        if not inside or inside[-1][1] > end:
+            continue
+        if scalar.tag in _TAGS_THAT_FIT_NO_MARK and prefix[1]:
+            yield *prefix.span(1), b"!!str"
+        if scalar.style or inside[0][2].startswith(b'"'):
             continue
         is_key = _COLON.match(text, end)
-        if inside[0][:2] == (start, end) and not is_key and not has_tag:
+        if inside[0][:2] == (start, end) and not is_key and not scalar.tag:
             continue  # A mark alone parses, as a list. A tag such as `!!str` would not fit a list.
         if inside[0][0] > start and not is_in_brackets:
             continue  # So does a bracket further on in a value.
@@ -100,10 +113,10 @@ def _doubled_apostrophes(text: bytes, start: int, end: int, edits: list[Edit]) -
         start = edit_end
 
 
-def _unquoted_scalars(text: bytes, check_time: CheckTime) -> Iterator[tuple[int, int, bool, bool]]:
-    """The start and end of each, whether it is within `[]` or `{}`, and whether it has a tag.
+def _scalars(text: bytes, check_time: CheckTime) -> Iterator[tuple[yaml.ScalarEvent, bool]]:
+    """Each one, and whether it is within `[]` or `{}`. Raises YAMLError.
 
-    Raises YAMLError.
+    A document that is one scalar with no tag is left out, since any ordinary text reads as that.
     """
     in_brackets: list[bool] = []  # For each list and mapping that is open.
     for event in yaml.parse(text.translate(_AS_ASCII), yaml.CSafeLoader):
@@ -114,9 +127,5 @@ def _unquoted_scalars(text: bytes, check_time: CheckTime) -> Iterator[tuple[int,
                 raise yaml.YAMLError("nested too deeply")
         elif isinstance(event, yaml.CollectionEndEvent):
             in_brackets.pop()
-        elif isinstance(event, yaml.ScalarEvent) and in_brackets and not event.style:
-            assert event.start_mark and event.end_mark
-            start, end = event.start_mark.index, event.end_mark.index
-            if prefix := _ANCHORS_AND_TAGS.match(text, start, end):
-                start = prefix.end()
-            yield start, end, in_brackets[-1], event.tag is not None
+        elif isinstance(event, yaml.ScalarEvent) and (in_brackets or event.tag):
+            yield event, bool(in_brackets) and in_brackets[-1]
