@@ -9,7 +9,7 @@ import shlex
 from collections.abc import Iterator
 
 _OPTION = r"-[fikLsSv]*u|--user|--proxy-user"  # Also at the end of a run of curl's usual switches.
-_SHELL_WORD = r"""(?:"[^"]*+"|'[^']*+'|\\.|[^\s"'\\;&|()<>])++"""
+_SHELL_WORD = r"""(?>"[^"]*+"|'[^']*+'|\\.|[^\s"'\\;&|()<>])++"""
 _IN_COMMAND = re.compile(rf"(?<!\S)(?:{_OPTION})(?:=|\s++)({_SHELL_WORD})")
 _LOGIN = re.compile(r"([\w.@+=/\\${}-]*+):(.*)")
 _OTHER_FORMS = (
