@@ -362,6 +362,7 @@ def test_a_files_name_or_a_plain_option_is_no_secret(redactor_with, name, value)
 
 def ways_to_give(login):
     yield from (["-u", login], ["--user", login], [f"--user={login}"], ["-su", login])
+    yield from ([f"-u{login}"], ["-c", f"curl -u{shlex.quote(login)} -v"])
     for rest in ("", " -v", "; exit", "|jq", "&&jq", ">out"):
         yield ["-c", f"curl -u {shlex.quote(login)}{rest}"]
     yield ["-c", f"echo $(curl -fsSu {shlex.quote(login)})"]
@@ -375,6 +376,23 @@ def test_a_password_in_a_user_option_is_a_secret(redactor_with, user, password):
     basic = base64.b64encode(f"{user}:{password}".encode()).decode()
     for args in ways_to_give(f"{user}:{password}"):
         assert redactor_with(args=args).text(f"bad {password}, {basic}") == f"bad {MARK}, {MARK}", args
+
+
+@pytest.mark.parametrize("password", ["x8&Kq2Zp0aB", "12;Kq2Zp0aB", "12/Kq2Zp0aB", "(x8Kq2Zp0aB)"])
+def test_punctuation_is_part_of_a_password_where_no_shell_reads_it(redactor_with, password):
+    for entry in ({"env": {"OPTIONS": f"-u admin:{password} -v"}}, {"args": ["-u", f"admin:{password}"]}):
+        assert redactor_with(**entry).text(f"bad {password}") == f"bad {MARK}", entry
+
+
+def test_a_password_in_a_command_may_hold_an_escaped_quote(redactor_with):
+    redact = redactor_with(args=["-c", r'curl -u "admin:x8Kq\"2Zp0aB" -v'])
+    assert redact.text('bad x8Kq"2Zp0aB') == f"bad {MARK}"
+
+
+@pytest.mark.parametrize("args", [["-upstream=db:primary01"], ["-user", "reporting01"], ["-uuid=x8Kq2Zp0aB"]])
+def test_another_option_that_begins_with_u_holds_no_login(redactor_with, args):
+    assert redactor_with(args=args).given == frozenset()
+    assert redactor_with(args=["-c", " ".join(["server", *args])]).given == frozenset()
 
 
 @pytest.mark.parametrize("password", ["", "X"])

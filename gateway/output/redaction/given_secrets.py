@@ -44,6 +44,7 @@ _DRIVER_LOGINS = (
     re.compile(r"(?:^|jdbc:oracle:\w++:)(\w++)/([^\s/@]++)@(?://|\(|[\w.-]++:\d++[:/])"),
 )
 _LOGIN = re.compile(r"([\w.@+-]++)(?::(?!//)|(?<=^neo4j)/)(\S+)")
+_OPTION_AND_USER = re.compile(r"(-u[\w-]*+):(?!//)")
 # The frame of a key, a line of a key (which the finder knows), or a line of a structured file.
 _NO_SECRET_LINE = re.compile(r"""-----.*|[A-Za-z0-9+/]{32,}=*|[#\[{}\]].*|.*?(?::(?:\s|$)|=(?!=*$)|":).*""")
 _KNOWN_FORMS = tuple(map(Detector.parse, ("api_key", "jwt", "private_key")))
@@ -84,6 +85,8 @@ def names_with_secrets(backend: BackendSettings) -> list[str]:
 
 def _settings_of(backend: BackendSettings) -> list[tuple[str, Template]]:
     settings = [*named_arguments(backend.args), *backend.env.items(), *backend.headers.items()]
+    # `named_arguments` takes `-uadmin:PASSWORD` apart at the colon, which is what marks it as a login.
+    settings += [(login[1], arg) for arg in backend.args if (login := _OPTION_AND_USER.match(str(arg)))]
     return [("url", backend.url), *settings] if backend.url else settings
 
 
