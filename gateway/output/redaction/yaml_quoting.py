@@ -24,7 +24,7 @@ _INDENTED_LINE = re.compile(rb"(?> *+\r?\n)++( ++)(?:(- )|(?![^\n]*?:\s)[^\s#])"
 # One that is not plainly closed soon after, on the same line.
 _OPEN_BRACKET = re.compile(rb"""[\[{](?![^\[\]{}'"#!\n]{0,256}+[\]}])""")
 _CLOSING_BRACKET = re.compile(rb"[^\[\]{}\n]{0,256}+[\]}]")
-_ANCHORS_AND_TAGS = re.compile(rb"(?>(?:(!\S*+)|&\S*+)\s++(?>#.*+\s++)*+)*")
+_ANCHORS_AND_TAGS = re.compile(rb"(?>(?:(?P<tag>!\S*+)|&\S*+)\s++(?>#.*+\s++)*+)*")
 _TAGS_THAT_FIT_NO_MARK = {f"tag:yaml.org,2002:{name}" for name in ("int", "float", "timestamp", "binary")}
 _COLON = re.compile(rb" *:")
 # The parser counts characters. In a text of ASCII alone, those are positions in the bytes too.
@@ -82,15 +82,15 @@ def _quotes(text: bytes, edits: list[Edit], check_time: CheckTime) -> Iterator[E
         first, end = scalar.start_mark.index, scalar.end_mark.index
         inside = edits[bisect_left(edits, (first,)) : bisect_left(edits, (end,))]
         if not inside:
-            continue
+            continue  # Most scalars end here, which spares them the pattern below.
         prefix = _ANCHORS_AND_TAGS.match(text, first, end)
         assert prefix
         start = prefix.end()
         inside = inside[bisect_left(inside, (start,)) :]
         if not inside or inside[-1][1] > end:
             continue
-        if scalar.tag in _TAGS_THAT_FIT_NO_MARK and prefix[1]:
-            yield *prefix.span(1), b"!!str"
+        if scalar.tag in _TAGS_THAT_FIT_NO_MARK and prefix["tag"]:
+            yield *prefix.span("tag"), b"!!str"
         if scalar.style or inside[0][2].startswith(b'"'):
             continue
         is_key = _COLON.match(text, end)
@@ -114,7 +114,7 @@ def _doubled_apostrophes(text: bytes, start: int, end: int, edits: list[Edit]) -
 
 
 def _scalars(text: bytes, check_time: CheckTime) -> Iterator[tuple[yaml.ScalarEvent, bool]]:
-    """Each one, and whether it is within `[]` or `{}`. Raises YAMLError.
+    """Yields each scalar, and whether it is within `[]` or `{}`. Raises YAMLError.
 
     A document that is one scalar with no tag is left out, since any ordinary text reads as that.
     """
